@@ -1,0 +1,154 @@
+//! Completion scripts, generated from the options. After them they complete the wrapped command,
+//! which clap's own generators do not.
+
+use clap::{Arg, Command};
+use itertools::Itertools;
+
+use super::{Shell, whole_command};
+
+struct Flag {
+    /// With their dashes.
+    names: Vec<String>,
+    help: String,
+    value: Option<Value>,
+}
+
+struct Value {
+    name: String,
+    choices: String,
+    /// It may be left out, and so must follow an `=`.
+    is_optional: bool,
+}
+
+/// The launch, whose `word` is empty, or a subcommand.
+struct Context {
+    word: String,
+    about: String,
+    flags: Vec<Flag>,
+    operands: String,
+}
+
+impl Context {
+    fn new(word: &str, command: &Command) -> Self {
+        let choices = |arg: &Arg| arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).join(" ");
+        let flag = |arg: &Arg| Flag {
+            names: (arg.get_short().map(|short| format!("-{short}")).into_iter())
+                .chain(arg.get_long_and_visible_aliases().into_iter().flatten().map(|long| format!("--{long}")))
+                .collect(),
+            help: summary(arg.get_help()),
+            value: arg.get_value_names().filter(|_| arg.get_action().takes_values()).map(|names| Value {
+                name: names[0].to_string(),
+                choices: choices(arg),
+                is_optional: arg.is_require_equals_set(),
+            }),
+        };
+        Self {
+            word: word.to_owned(),
+            about: summary(command.get_about()),
+            flags: command.get_arguments().filter(|arg| !arg.is_positional()).map(flag).collect(),
+            operands: command.get_positionals().map(choices).join(" "),
+        }
+    }
+}
+
+/// The first clause, without the characters that would need quoting.
+fn summary(help: Option<&clap::builder::StyledStr>) -> String {
+    let text = help.map(ToString::to_string).unwrap_or_default();
+    text.split([';', '(']).next().unwrap_or("").trim().replace(['\'', '`', '[', ']'], "")
+}
+
+pub fn script(shell: Shell) -> String {
+    let mut command = whole_command();
+    command.build();
+    let subcommands = command.get_subcommands().map(|sub| Context::new(sub.get_name(), sub));
+    let contexts: Vec<Context> = std::iter::once(Context::new("", &command)).chain(subcommands).collect();
+    let words = contexts[1..].iter().map(|context| &context.word).join(" ");
+    let takes_next_word = |flag: &&Flag| flag.value.as_ref().is_some_and(|value| !value.is_optional);
+    let valued = contexts
+        .iter()
+        .flat_map(|context| &context.flags)
+        .filter(takes_next_word)
+        .flat_map(|flag| &flag.names)
+        .unique()
+        .join(" ");
+    let (template, table) = match shell {
+        Shell::Bash => (include_str!("templates/bash"), bash(&contexts)),
+        Shell::Zsh => (include_str!("templates/zsh"), zsh(&contexts)),
+        Shell::Fish => (include_str!("templates/fish"), fish(&contexts)),
+    };
+    template.replace("@TABLE@", &table).replace("@WORDS@", &words).replace("@VALUED@", &valued)
+}
+
+fn bash(contexts: &[Context]) -> String {
+    let options = contexts.iter().map(|context| {
+        let names = context.flags.iter().flat_map(|flag| &flag.names).join(" ");
+        format!("        '{}') options='{names}' operands='{}' ;;", context.word, context.operands.trim())
+    });
+    let choices = contexts[0].flags.iter().filter_map(|flag| {
+        let value = flag.value.as_ref().filter(|value| !value.choices.is_empty())?;
+        Some(format!("        {}) choices='{}' ;;", flag.names.join(" | "), value.choices))
+    });
+    format!(
+        "    case $sub in\n{}\n    esac\n    case $option in\n{}\n    esac",
+        options.format("\n"),
+        choices.format("\n")
+    )
+}
+
+fn zsh(contexts: &[Context]) -> String {
+    let spec = |flag: &Flag, name: &String| match &flag.value {
+        None => format!("'{name}[{}]'", flag.help),
+        Some(value) => {
+            let joint = match (name.starts_with("--"), value.is_optional) {
+                (false, _) => "+",
+                (true, false) => "=",
+                (true, true) => "=-",
+            };
+            let action = if value.choices.is_empty() { " ".to_owned() } else { format!("({})", value.choices) };
+            format!(
+                "'{name}{joint}[{}]:{}{}:{action}'",
+                flag.help,
+                if value.is_optional { ":" } else { "" },
+                value.name
+            )
+        }
+    };
+    let arm = |context: &Context| {
+        let specs = context.flags.iter().flat_map(|flag| flag.names.iter().map(move |name| spec(flag, name)));
+        let operand = (!context.operands.trim().is_empty()).then(|| format!("'1:shell:({})'", context.operands));
+        format!(
+            "  '{}') specs=(\n{}  ) ;;\n",
+            context.word,
+            specs.chain(operand).map(|spec| format!("    {spec}\n")).join("")
+        )
+    };
+    let described = contexts[1..].iter().map(|context| format!("  '{}:{}'\n", context.word, context.about)).join("");
+    format!("subcommands=(\n{described})\ncase $sub in\n{}esac", contexts.iter().map(arm).join(""))
+}
+
+fn fish(contexts: &[Context]) -> String {
+    let mut lines = Vec::new();
+    for context in contexts {
+        let within = format!(
+            "complete -c gpurun -n '__gpurun_in {}'",
+            if context.word.is_empty() { "launch" } else { &context.word }
+        );
+        if !context.word.is_empty() {
+            lines.push(format!("complete -c gpurun -n __gpurun_at_start -a {} -d '{}'", context.word, context.about));
+        }
+        if !context.operands.trim().is_empty() {
+            lines.push(format!("{within} -a '{}'", context.operands));
+        }
+        for flag in &context.flags {
+            let names = flag.names.iter().map(|name| {
+                name.strip_prefix("--").map_or_else(|| format!("-s {}", &name[1..]), |long| format!("-l {long}"))
+            });
+            let value = flag
+                .value
+                .as_ref()
+                .map(|value| format!(" {} -a '{}'", if value.is_optional { "-f" } else { "-x" }, value.choices));
+            lines.push(format!("{within} {}{} -d '{}'", names.format(" "), value.unwrap_or_default(), flag.help));
+        }
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,228 @@
+//! The options and their help, as clap reads them.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+
+use super::values::{self, List};
+use crate::request::{Count, HoldMode, Ids, Size};
+
+const USAGE: &str = "gpurun [OPTIONS] [--] COMMAND [ARG]...
+       gpurun hold|pick|status|doctor|completions [OPTIONS]";
+
+pub const EXAMPLES: &str = "\
+Examples:
+  gpurun python train.py                   one idle GPU, all to itself
+  gpurun -m 10G python train.py            10 GiB on a GPU that may be shared
+  gpurun -n 2..4 --hold ./train.sh         two to four GPUs, safe from snatching
+  gpurun -t 1h --fallback-cpu ./eval.sh    after an hour, run without a GPU
+  gpurun hold -m 50% --for 2h              reserve half a GPU for your next job
+  eval \"$(gpurun pick --export --pid $$)\"  claim a GPU for this shell
+  gpurun status                            who has the GPUs, and who waits
+
+Values:
+  SIZE      10G, 1.5GiB, 500M, or 40% of the card; a bare number is MiB
+  DURATION  90, 0.5s, 200ms, 5m, 1h30m, 2d or 1:30:00
+  LIST      nvidia-smi indices, ranges or UUID prefixes: 0,2-3,GPU-c458
+
+Environment:
+  GPURUN_MIN_FREE, GPURUN_MAX_UTIL, GPURUN_TIMEOUT, GPURUN_ONLY, GPURUN_EXCLUDE
+  and GPURUN_IDS give defaults. GPURUN_DIR moves the ledger from /var/tmp/gpurun.
+  An inherited CUDA_VISIBLE_DEVICES is never left. The command gets
+  CUDA_VISIBLE_DEVICES, CUDA_DEVICE_ORDER, GPURUN_UUIDS, GPURUN_COUNT,
+  GPURUN_MEMORY_MIB, GPURUN_MEMORY_FRACTION and GPURUN_CLAIM.
+
+Exit status:
+  124   gave up waiting
+  125   gpurun failed: usage, no driver, or a request that can never be met
+  126   the command cannot be run
+  127   the command was not found
+  else  the command's own";
+
+/// Wait for a free NVIDIA GPU, then become COMMAND
+#[derive(Parser, Debug)]
+#[command(name = "gpurun", version, override_usage = USAGE, args_override_self = true, after_long_help = EXAMPLES)]
+#[command(after_help = "See --help for every option, examples and exit statuses.", max_term_width = 100)]
+pub struct LaunchFlags {
+    #[command(flatten)]
+    pub ask: AskFlags,
+
+    /// Hold the memory until the job takes it
+    ///
+    /// until-cuda (the default) holds until the job starts CUDA on that GPU. until-exec releases
+    /// just before the command starts, for jobs that size themselves from NVML. between-steps also
+    /// holds again whenever none of the job's processes is on the GPU.
+    #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "until-cuda")]
+    #[arg(hide_possible_values = true, help_heading = "Launch")]
+    pub hold: Option<HoldMode>,
+
+    /// Tell frameworks to stay within the promise
+    ///
+    /// Sets the allocator variables of PyTorch, JAX, CuPy and TensorFlow. A setting of your own wins.
+    #[arg(long, help_heading = "Launch")]
+    pub limit: bool,
+
+    /// Spelling of CUDA_VISIBLE_DEVICES; auto is indices wherever they are certain, else UUIDs
+    #[arg(long, value_name = "KIND", hide_short_help = true, help_heading = "Launch")]
+    pub ids: Option<Ids>,
+
+    /// With no GPU or driver, or after the timeout, run with CUDA_VISIBLE_DEVICES empty
+    #[arg(long, hide_short_help = true, help_heading = "Launch")]
+    pub fallback_cpu: bool,
+
+    /// The program to run, and its arguments
+    #[arg(trailing_var_arg = true, hide = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args, Debug)]
+pub struct AskFlags {
+    /// Share a GPU that has this much available
+    ///
+    /// The memory is promised to the job until it exits. Its CUDA context counts towards it, as in
+    /// nvidia-smi. Without this option the job gets an idle GPU all to itself.
+    #[arg(short, long, value_name = "SIZE", value_parser = values::size, allow_hyphen_values = true, help_heading = "Request")]
+    pub min_free: Option<Size>,
+
+    /// With --min-free: promise as much as is available, up to this
+    #[arg(long, value_name = "SIZE", value_parser = values::size, hide_short_help = true, help_heading = "Request")]
+    pub up_to: Option<Size>,
+
+    /// Idle and unshared, also with --min-free
+    #[arg(short = 'x', long, help_heading = "Request")]
+    pub exclusive: bool,
+
+    /// How many GPUs: 2, 2..4 or all
+    #[arg(short = 'n', long, value_name = "N", value_parser = values::count, allow_negative_numbers = true, help_heading = "Request")]
+    pub gpus: Option<Count>,
+
+    /// Load at most this; a GPU whose newest job has not reached CUDA yet does not pass
+    #[arg(long, visible_alias = "max-load", value_name = "PERCENT", value_parser = values::percent)]
+    #[arg(allow_negative_numbers = true, hide_short_help = true, help_heading = "Request")]
+    pub max_util: Option<u32>,
+
+    /// The GPU must have qualified this long without a break
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, hide_short_help = true, help_heading = "Request")]
+    pub stable_for: Option<Duration>,
+
+    /// Choose among these GPUs: 0,2-3
+    #[arg(long, value_name = "LIST", value_parser = values::list, help_heading = "Request")]
+    pub only: Vec<List>,
+
+    /// Never choose these GPUs
+    #[arg(long, value_name = "LIST", value_parser = values::list, hide_short_help = true, help_heading = "Request")]
+    pub exclude: Vec<List>,
+
+    /// The GPU's name contains this, in any letter case
+    #[arg(long, value_name = "TEXT", hide_short_help = true, help_heading = "Request")]
+    pub model: Option<String>,
+
+    /// Fill shared GPUs before touching an idle one
+    #[arg(long, hide_short_help = true, help_heading = "Request")]
+    pub pack: bool,
+
+    /// Give up after this long, with status 124
+    #[arg(short, long, value_name = "DURATION", value_parser = values::duration, allow_hyphen_values = true)]
+    #[arg(overrides_with = "no_wait", help_heading = "Waiting")]
+    pub timeout: Option<Duration>,
+
+    /// Start now or give up, with status 124
+    #[arg(long, hide_short_help = true, help_heading = "Waiting")]
+    pub no_wait: bool,
+
+    /// Look at the driver no more often than this
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, hide_short_help = true, help_heading = "Waiting")]
+    pub interval: Option<Duration>,
+
+    /// Label in `gpurun status`
+    #[arg(long, value_name = "TEXT", hide_short_help = true, help_heading = "Waiting")]
+    pub name: Option<OsString>,
+
+    /// Print errors only
+    #[arg(short, long, overrides_with = "verbose", hide_short_help = true, help_heading = "Waiting")]
+    pub quiet: bool,
+
+    /// Say why each GPU was taken or passed over
+    #[arg(short, long, hide_short_help = true, help_heading = "Waiting")]
+    pub verbose: bool,
+}
+
+#[derive(Parser, Debug)]
+#[command(name = "gpurun", disable_help_subcommand = true, args_override_self = true, max_term_width = 100)]
+pub struct SubcommandFlags {
+    #[command(subcommand)]
+    pub word: Word,
+}
+
+#[derive(Subcommand, Debug)]
+pub enum Word {
+    /// Reserve GPU memory, with no command, until your next job takes it over
+    Hold(HoldFlags),
+    /// Print the ids of free GPUs and claim them for a while
+    Pick(PickFlags),
+    /// Show the GPUs, who has them and who waits
+    Status(StatusFlags),
+    /// Check that a launch can work here, and say how to mend what cannot
+    Doctor,
+    /// Print the completion script for a shell
+    Completions { shell: Shell },
+}
+
+#[derive(Args, Debug)]
+pub struct HoldFlags {
+    /// End the hold after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = values::positive_duration, default_value = "1h")]
+    pub span: Duration,
+
+    /// Run a small kernel twice a second, so that clocks stay up
+    #[arg(long)]
+    pub keep_warm: bool,
+
+    #[command(flatten)]
+    pub ask: AskFlags,
+}
+
+#[derive(Args, Debug)]
+pub struct PickFlags {
+    /// Keep the claim this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = values::positive_duration, default_value = "60s")]
+    pub span: Duration,
+
+    /// Keep the claim as long as this process lives
+    #[arg(long, conflicts_with = "span", value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Option<u32>,
+
+    /// Spelling of the ids
+    #[arg(long, value_name = "KIND")]
+    pub ids: Option<Ids>,
+
+    /// Print all the variables, quoted for eval
+    #[arg(long)]
+    pub export: bool,
+
+    #[command(flatten)]
+    pub ask: AskFlags,
+}
+
+#[derive(Args, Debug)]
+pub struct StatusFlags {
+    /// Print JSON
+    #[arg(long, conflicts_with = "free")]
+    pub json: bool,
+
+    /// Print available MiB, one GPU a line
+    #[arg(long)]
+    pub free: bool,
+
+    /// Show it again every second
+    #[arg(long)]
+    pub watch: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
+}

@@ -1,0 +1,185 @@
+//! Arguments and environment → a validated action.
+
+pub mod completions;
+mod flags;
+#[cfg(test)]
+mod manual;
+mod values;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+
+use self::flags::{AskFlags, LaunchFlags, SubcommandFlags, Word};
+pub use self::flags::{Shell, StatusFlags};
+use crate::error::{Error, Result};
+use crate::launch::Launch;
+use crate::pick::Pick;
+use crate::request::{Ask, Filter, Ids, Request, Selector, Size, Verbosity};
+use crate::reserve::Reserve;
+use crate::sys::startup::variable;
+use crate::units::spell;
+use crate::view::text::escape;
+
+pub enum Action {
+    Launch(Launch),
+    Reserve(Reserve),
+    Pick(Pick),
+    Status(StatusFlags),
+    Doctor,
+    Completions(Shell),
+    /// Help or the version.
+    Print(clap::Error),
+}
+
+pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
+    let names_subcommand = arguments.get(1).and_then(|word| word.to_str()).is_some_and(Word::has_subcommand);
+    let parsed = match names_subcommand {
+        true => SubcommandFlags::try_parse_from(arguments).map(|flags| subcommand(flags.word)),
+        false => LaunchFlags::try_parse_from(arguments).map(launch),
+    };
+    parsed.unwrap_or_else(
+        |refusal| if refusal.use_stderr() { Err(usage_error(&refusal)) } else { Ok(Action::Print(refusal)) },
+    )
+}
+
+/// The launch with the subcommands beside it, for completions and the manual.
+fn whole_command() -> clap::Command {
+    LaunchFlags::command()
+        .subcommands(SubcommandFlags::command().get_subcommands().cloned())
+        .disable_help_subcommand(true)
+}
+
+/// Whether the defaults in the environment can be read.
+pub fn check_defaults() -> Result<()> {
+    parse(vec!["gpurun".into(), "true".into()]).map(drop)
+}
+
+/// Clap's message, in the shape of gpurun's own errors.
+fn usage_error(refusal: &clap::Error) -> Error {
+    let text = refusal.render().to_string();
+    let message: Vec<&str> = text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
+    let tip = text.lines().filter_map(|line| line.trim().strip_prefix("tip: ")).find(|tip| !tip.starts_with("to pass"));
+    Error::failed(escape(message.join(" ").trim_start_matches("error: "), 400)).hint(tip.unwrap_or("see gpurun --help"))
+}
+
+fn launch(flags: LaunchFlags) -> Result<Action> {
+    let mut ask = ask(flags.ask)?;
+    if flags.command.is_empty() {
+        return Err(Error::failed("no command to run")
+            .hint("for example: gpurun --min-free 10G python train.py; see gpurun --help"));
+    }
+    ask.request.gather = flags.hold.is_some() && ask.request.count.is_several();
+    Ok(Action::Launch(Launch {
+        ask,
+        hold: flags.hold,
+        limit: flags.limit,
+        ids: ids(flags.ids)?,
+        fallback_cpu: flags.fallback_cpu,
+        command: flags.command,
+    }))
+}
+
+fn subcommand(word: Word) -> Result<Action> {
+    Ok(match word {
+        Word::Hold(flags) => {
+            Action::Reserve(Reserve { ask: ask(flags.ask)?, span: flags.span, keep_warm: flags.keep_warm })
+        }
+        Word::Pick(flags) => Action::Pick(Pick {
+            ask: ask(flags.ask)?,
+            span: flags.span,
+            pid: flags.pid,
+            ids: ids(flags.ids)?,
+            export: flags.export,
+        }),
+        Word::Status(flags) => Action::Status(flags),
+        Word::Doctor => Action::Doctor,
+        Word::Completions { shell } => Action::Completions(shell),
+    })
+}
+
+/// The flag's value or else the variable's, which is not even read when the flag is given.
+fn or_variable<T>(
+    flag: Option<T>,
+    name: &str,
+    parse: impl Fn(&str) -> std::result::Result<T, String>,
+) -> Result<Option<T>> {
+    match (flag, variable(name)) {
+        (None, Some(text)) => parse(&text).map(Some).map_err(|cause| {
+            Error::failed(escape(&format!("invalid value '{text}' in {name}: {cause}"), 400))
+                .hint(format!("correct or unset {name}"))
+        }),
+        (flag, _) => Ok(flag),
+    }
+}
+
+fn ids(flag: Option<Ids>) -> Result<Ids> {
+    let parse = |text: &str| Ids::from_str(text.trim(), true).map_err(|_| "write auto, index or uuid".to_owned());
+    Ok(or_variable(flag, "GPURUN_IDS", parse)?.unwrap_or_default())
+}
+
+fn selectors(lists: Vec<values::List>, name: &str) -> Result<Vec<Selector>> {
+    let typed = (!lists.is_empty()).then(|| lists.into_iter().flat_map(|list| list.0).collect());
+    Ok(or_variable(typed, name, |text| values::list(text).map(|list| list.0))?.unwrap_or_default())
+}
+
+fn ask(flags: AskFlags) -> Result<Ask> {
+    let ask = Ask {
+        request: Request {
+            min_free: or_variable(flags.min_free, "GPURUN_MIN_FREE", values::size)?,
+            up_to: flags.up_to,
+            exclusive: flags.exclusive,
+            count: flags.gpus.unwrap_or_default(),
+            max_util: or_variable(flags.max_util, "GPURUN_MAX_UTIL", values::percent)?,
+            pack: flags.pack,
+            ..Request::default()
+        },
+        filter: Filter {
+            only_is_explicit: !flags.only.is_empty(),
+            only: selectors(flags.only, "GPURUN_ONLY")?,
+            exclude: selectors(flags.exclude, "GPURUN_EXCLUDE")?,
+            model: flags.model,
+        },
+        stable_for: flags.stable_for.unwrap_or_default(),
+        timeout: or_variable(
+            flags.no_wait.then_some(Duration::ZERO).or(flags.timeout),
+            "GPURUN_TIMEOUT",
+            values::duration,
+        )?,
+        interval: flags.interval.filter(|interval| !interval.is_zero()),
+        name: flags.name.map(|name| name.to_string_lossy().into_owned()),
+        verbosity: match (flags.quiet, flags.verbose) {
+            (true, _) => Verbosity::Quiet,
+            (_, true) => Verbosity::Verbose,
+            _ => Verbosity::Normal,
+        },
+    };
+    check_consistent(&ask)?;
+    Ok(ask)
+}
+
+fn check_consistent(ask: &Ask) -> Result<()> {
+    if let Some(most) = ask.request.up_to {
+        let least = ask.request.min_free.ok_or_else(|| {
+            Error::failed("--up-to needs --min-free")
+                .hint("say the least that the job can start with, as in -m 10G --up-to 40G")
+        })?;
+        let is_backwards = match (least, most) {
+            (Size::Mib(least), Size::Mib(most)) => most < least,
+            (Size::Millionths(least), Size::Millionths(most)) => most < least,
+            _ => false,
+        };
+        if is_backwards {
+            return Err(Error::failed(format!("--up-to {most} is less than --min-free {least}")).hint("swap them"));
+        }
+    }
+    if !ask.stable_for.is_zero() && ask.timeout.is_some_and(|timeout| timeout <= ask.stable_for) {
+        return Err(Error::failed(format!(
+            "--stable-for {} cannot be met before gpurun gives up",
+            spell(ask.stable_for)
+        ))
+        .hint("give a --timeout longer than that"));
+    }
+    Ok(())
+}

@@ -1,0 +1,224 @@
+//! `gpurun doctor`: checks what a launch needs, and says how to mend each fault.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::error::{self, Error, Result};
+use crate::gpu::fence::{Fence, MASK};
+use crate::gpu::reader::Reader;
+use crate::gpu::{Snapshot, slurm};
+use crate::hold::probe;
+use crate::ledger::format::Kind;
+use crate::ledger::{Ledger, Locking};
+use crate::request::{Ask, Filter, Request, Selector, Size, Verbosity};
+use crate::sys::process::in_pid_namespace;
+use crate::sys::signals::Signals;
+use crate::units::{Mib, Moment};
+use crate::view::text::{escape, plural};
+use crate::view::voice::Voice;
+use crate::view::{self, names::Names};
+use crate::wait::{self, Wish};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+const FRAMEWORKS: &str = "A framework's own figure differs from both. PyTorch keeps freed tensors for reuse, so the\n\
+    driver counts them as used while torch.cuda.memory_allocated() does not; JAX takes 75% of\n\
+    the card at its start. Neither counts its context. Size --min-free by what nvidia-smi shows.";
+
+enum Finding {
+    Fine(String),
+    /// A launch still works.
+    Warning(Error),
+}
+
+struct Report {
+    has_failed: bool,
+}
+
+impl Report {
+    fn add(&mut self, topic: &str, outcome: Result<Finding>) -> Result<()> {
+        let explained =
+            |error: Error| error.message + &error.hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
+        let (mark, text) = match outcome {
+            Ok(Finding::Fine(text)) => ("ok", text),
+            Ok(Finding::Warning(error)) => ("warn", explained(error)),
+            Err(error) if matches!(error.kind, error::Kind::Signal(_)) => return Err(error),
+            Err(error) => {
+                self.has_failed = true;
+                ("FAIL", explained(error))
+            }
+        };
+        view::print(&format!("{mark:<4}  {topic:<9}  {}\n", text.replace('\n', &format!("\n{:17}", ""))))
+    }
+}
+
+fn warning(message: String, hint: &str) -> Result<Finding> {
+    Ok(Finding::Warning(Error::failed(message).hint(hint)))
+}
+
+pub fn run() -> Result<i32> {
+    let signals = &Signals::catch()?;
+    let mut report = Report { has_failed: false };
+    let snapshot = Reader::start()?.read(signals);
+    report.add("driver", snapshot.as_ref().map_err(Error::clone).and_then(driver))?;
+    report.add("libcuda", libcuda(signals))?;
+    if let Ok(snapshot) = &snapshot {
+        report.add("mask", mask(snapshot, signals))?;
+    }
+    report.add("SLURM", allocation(signals))?;
+    report.add("container", container(snapshot.as_ref().ok()))?;
+    report.add("ledger", ledger(signals))?;
+    report.add(
+        "defaults",
+        crate::cli::check_defaults()
+            .map(|()| Finding::Fine("every GPURUN_ default that is set can be read".to_owned())),
+    )?;
+    if let (Ok(snapshot), false) = (&snapshot, report.has_failed) {
+        report.add("memory", memory(snapshot, signals))?;
+    }
+    view::print(if report.has_failed { "A launch cannot work here.\n" } else { "A launch can work here.\n" })?;
+    Ok(if report.has_failed { 125 } else { 0 })
+}
+
+fn driver(snapshot: &Snapshot) -> Result<Finding> {
+    let summary = format!(
+        "version {}, {}",
+        escape(snapshot.driver.as_deref().unwrap_or("unknown"), 40),
+        plural(snapshot.gpus.len(), "GPU")
+    );
+    let faults = snapshot
+        .gpus
+        .iter()
+        .filter_map(|gpu| Some(format!("\nGPU {} {}", gpu.label(), gpu.fault.as_ref()?)))
+        .collect_vec();
+    let trouble = Error::no_gpu(format!("{summary}{}", faults.concat()))
+        .hint("see nvidia-smi; only an administrator can reset a GPU or change its mode");
+    match faults.len() {
+        _ if snapshot.gpus.is_empty() => {
+            Err(trouble.hint("start a container with --gpus all, a SLURM job with --gres"))
+        }
+        0 => Ok(Finding::Fine(summary)),
+        faulty if faulty == snapshot.gpus.len() => Err(trouble),
+        _ => Ok(Finding::Warning(trouble)),
+    }
+}
+
+fn libcuda(signals: &Signals) -> Result<Finding> {
+    match probe::pci_view(signals, Moment::after(PATIENCE))? {
+        Ok(devices) => Ok(Finding::Fine(format!("CUDA starts, and sees {}", plural(devices.len(), "device")))),
+        Err(cause) => warning(
+            format!("{cause}\nlaunches work, but holds do not, and CUDA jobs will probably fail too"),
+            "take `stubs` folders out of LD_LIBRARY_PATH; a container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+        ),
+    }
+}
+
+fn mask(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
+    let fence = Fence::inherited(snapshot, || probe::inherited_view(signals, Moment::after(PATIENCE)))?;
+    let inside = snapshot.gpus.iter().filter(|gpu| fence.contains(gpu)).collect_vec();
+    let Some(described) = &fence.described else {
+        return Ok(Finding::Fine(format!("{MASK} is not set, so every GPU may be chosen")));
+    };
+    let summary = format!("{described} allows GPU {}", inside.iter().map(|gpu| gpu.label()).join(","));
+    match fence.warning {
+        _ if inside.iter().all(|gpu| gpu.fault.is_some()) => {
+            Err(Error::no_gpu(format!("{summary}, which cannot be used")).hint(format!("change {MASK}")))
+        }
+        Some(cut) => warning(format!("{summary}\n{cut}"), "correct the list"),
+        None => Ok(Finding::Fine(summary)),
+    }
+}
+
+fn allocation(signals: &Signals) -> Result<Finding> {
+    slurm::check_entitled(signals, Moment::NEVER)?;
+    Ok(Finding::Fine(match slurm::job().map(|job| escape(&job, 40)) {
+        None => "not in a SLURM job".to_owned(),
+        Some(job) if slurm::has_allocation() => format!("job {job} has a GPU allocation, and gpurun stays inside it"),
+        Some(job) => format!("job {job} has no GPU allocation, and SLURM is not known to manage this node's GPUs"),
+    }))
+}
+
+fn container(snapshot: Option<&Snapshot>) -> Result<Finding> {
+    if !in_pid_namespace() {
+        return Ok(Finding::Fine("not in a PID namespace of its own".to_owned()));
+    }
+    let unseen = match snapshot.is_none_or(|snapshot| snapshot.pids_are_ours) {
+        true => "jobs outside it are hidden, so their memory counts on top of their claims",
+        false => "this driver lists the host's PIDs, so every job's memory counts on top of its claim",
+    };
+    let hint = format!("to share the queue and see the jobs, run with -v {0}:{0} --pid=host", Ledger::path().display());
+    warning(format!("in a PID namespace: {unseen}"), &hint)
+}
+
+fn ledger(signals: &Signals) -> Result<Finding> {
+    let path = Ledger::path();
+    let ledger = Ledger::open(&path)?;
+    if let Locking::Blocked(pid) = ledger.lock(signals, Moment::after(Duration::from_secs(2)))? {
+        let who = pid.map_or("a process in another PID namespace".to_owned(), |pid| Names::new(signals).process(pid));
+        return Err(Error::failed(format!("{} is locked by {who}", path.display()))
+            .hint("resume that process with `kill -CONT`, or end it"));
+    }
+    ledger.check_room()?;
+    let entries = ledger.entries(None)?;
+    let waiting: usize = entries.lines.iter().map(|line| line.tickets.len()).sum();
+    let summary =
+        format!("{}: {}, {}", path.display(), plural(entries.claims.len(), "claim"), plural(waiting, "waiter"));
+    match path.metadata().is_ok_and(|meta| meta.mode() & 0o1777 == 0o1777) {
+        true => Ok(Finding::Fine(summary)),
+        false => warning(
+            format!("{summary}\nits mode is not 1777, so it may not serve every user"),
+            &format!("chmod 1777 {}", path.display()),
+        ),
+    }
+}
+
+/// Asking CUDA takes a context, so the doctor claims the memory for it like any job.
+fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
+    // A new process of ours would look to a keeper like the job that it waits for.
+    let claims = Ledger::open(&Ledger::path())?.claims()?;
+    let held = claims
+        .iter()
+        .filter(|claim| claim.kept.iter().any(|kept| kept.keeper.is_some()))
+        .flat_map(|claim| &claim.record.gpus);
+    let ask = Ask {
+        request: Request { min_free: Some(Size::Mib(Mib::GIB)), ..Request::default() },
+        filter: Filter {
+            exclude: held.map(|share| Selector::Prefix(share.uuid.0.to_lowercase())).collect(),
+            ..Filter::default()
+        },
+        stable_for: Duration::ZERO,
+        timeout: Some(Duration::ZERO),
+        interval: None,
+        name: None,
+        verbosity: Verbosity::Quiet,
+    };
+    let nvml_alone = |why: &str| {
+        let free = snapshot
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.fault.is_none())
+            .map(|gpu| format!("{} MiB on GPU {}", gpu.memory.free.0, gpu.label()))
+            .join(", ");
+        Finding::Fine(format!("NVML has free: {free}\nCUDA's figure is missing: {why}\n{FRAMEWORKS}"))
+    };
+    let granted =
+        match wait::until_granted(&Wish::new(&ask, Kind::Job, "doctor"), signals, &Voice::new(Verbosity::Quiet)) {
+            Ok(granted) => granted,
+            Err(error) if matches!(error.kind, error::Kind::Signal(_)) => return Err(error),
+            Err(_) => return Ok(nvml_alone("no GPU has room for the context that it takes to ask")),
+        };
+    let gpu = granted.gpus()[0];
+    Ok(match probe::free_memory(&gpu.uuid, signals, Moment::after(PATIENCE))? {
+        Ok([before, cuda, nvml]) => Finding::Fine(format!(
+            "GPU {}: NVML has {} MiB free, CUDA {} MiB.\nCUDA can be asked only from a context, which took {} MiB; with it, NVML says {} MiB.\n{FRAMEWORKS}",
+            gpu.label(),
+            before.0,
+            cuda.0,
+            (before - nvml).0,
+            nvml.0
+        )),
+        Err(cause) => nvml_alone(&cause),
+    })
+}

@@ -1,0 +1,53 @@
+//! What went wrong, what to do next, and the exit status that follows.
+
+use nix::sys::signal::Signal;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    GaveUp,
+    /// No driver or no usable GPU: the failures that `--fallback-cpu` covers.
+    NoGpu,
+    Failed,
+    CannotRun,
+    NotFound,
+    /// Not reported: once everything is given back, gpurun ends by this signal.
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), hint: None }
+    }
+
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::new(Kind::Failed, message)
+    }
+
+    pub fn no_gpu(message: impl Into<String>) -> Self {
+        Self::new(Kind::NoGpu, message)
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    pub fn status(&self) -> i32 {
+        match self.kind {
+            Kind::GaveUp => 124,
+            Kind::NoGpu | Kind::Failed => 125,
+            Kind::CannotRun => 126,
+            Kind::NotFound => 127,
+            Kind::Signal(signal) => 128 + signal as i32,
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! NVML → `Snapshot`; which GPUs a launch may use; how to name them to CUDA.
+
+pub mod fence;
+pub mod ids;
+mod mask;
+mod mps;
+pub mod nvml;
+mod raw;
+pub mod reader;
+pub mod slurm;
+
+use std::fmt;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::units::Mib;
+
+/// A GPU's identity, as NVML spells it: `GPU-…`, or `MIG-…` for a slice.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Uuid(pub String);
+
+impl Uuid {
+    /// Stands in for a GPU that does not answer.
+    pub fn unknown(index: u32) -> Self {
+        Self(format!("unknown-{index}"))
+    }
+
+    pub fn is_known(&self) -> bool {
+        !self.0.starts_with("unknown-")
+    }
+
+    /// The hexadecimal digits alone, which is how CUDA knows the device.
+    pub fn digits(&self) -> String {
+        self.0.get(4..).unwrap_or("").replace('-', "").to_lowercase()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fault {
+    Lost,
+    NeedsReset,
+    Prohibited,
+    /// Hidden from this process, by a device cgroup for instance.
+    Denied,
+    NoSlices,
+    /// An error that may pass.
+    Unreadable(String),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Lost => f.write_str("is lost (it fell off the bus)"),
+            Self::NeedsReset => f.write_str("awaits a reset"),
+            Self::Prohibited => f.write_str("is in prohibited compute mode"),
+            Self::Denied => f.write_str("may not be used by this process"),
+            Self::NoSlices => f.write_str("is in MIG mode with no slices"),
+            Self::Unreadable(cause) => write!(f, "cannot be read (NVML: {cause})"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Compute,
+    Graphics,
+    MpsServer,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub used: Option<Mib>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub total: Mib,
+    /// Kept by the driver. Before version 510 it is not told apart from used memory.
+    pub reserved: Option<Mib>,
+    pub free: Mib,
+    /// The GPU has no memory of its own, and the figures are the system's.
+    pub is_unified: bool,
+}
+
+impl Memory {
+    pub fn usable(&self) -> Mib {
+        self.total - self.reserved.unwrap_or_default()
+    }
+
+    pub fn used(&self) -> Mib {
+        self.usable() - self.free
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: Uuid,
+    /// As in `nvidia-smi`. A MIG slice has its parent's.
+    pub index: u32,
+    pub slice: Option<u32>,
+    pub name: Option<String>,
+    pub fault: Option<Fault>,
+    /// All zero where there is a fault that hides it.
+    pub memory: Memory,
+    pub load: Option<u32>,
+    pub processes: Option<Vec<Process>>,
+    /// In exclusive-process mode, with no MPS to share it.
+    pub is_single_process: bool,
+}
+
+impl Gpu {
+    /// `2`, or `2:1` for a MIG slice.
+    pub fn label(&self) -> String {
+        match self.slice {
+            Some(slice) => format!("{}:{slice}", self.index),
+            None => self.index.to_string(),
+        }
+    }
+
+    pub fn listed(&self) -> &[Process] {
+        self.processes.as_deref().unwrap_or_default()
+    }
+
+    /// The most that can ever be free. What little an empty card shows in use never goes away.
+    pub fn capacity(&self) -> Mib {
+        let residue = if self.memory.reserved.is_some() { Mib(2) } else { Mib::GIB };
+        let is_empty = !self.memory.is_unified && self.listed().is_empty() && self.memory.used() <= residue;
+        if is_empty { self.memory.free } else { self.memory.usable() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub gpus: Vec<Gpu>,
+    pub driver: Option<String>,
+    /// The listed PIDs are this namespace's. Older drivers list the host's inside a container.
+    pub pids_are_ours: bool,
+    pub has_mps: bool,
+    /// `links[a][b]`, for `a < b`, is how well two of `gpus` are connected. Empty unless asked for.
+    pub links: Vec<Vec<u32>>,
+}
+
+impl Snapshot {
+    pub fn position(&self, uuid: &Uuid) -> Option<usize> {
+        self.gpus.iter().position(|gpu| gpu.uuid == *uuid)
+    }
+
+    /// CUDA's default order is fastest first, which is PCI order only among equals.
+    pub fn is_one_model(&self) -> bool {
+        self.gpus.len() == 1 || self.gpus.iter().map(|gpu| &gpu.name).all_equal_value().is_ok_and(Option::is_some)
+    }
+
+    /// Why CUDA may number the GPUs otherwise than NVML does, even in PCI order.
+    pub fn doubt_about_indices(&self) -> Option<&'static str> {
+        if self.gpus.iter().any(|gpu| gpu.slice.is_some() || gpu.fault == Some(Fault::NoSlices)) {
+            Some("a GPU is in MIG mode")
+        } else if self.has_mps {
+            Some("an MPS daemon is running")
+        } else if self.gpus.iter().any(|gpu| gpu.fault.as_ref().is_some_and(|fault| *fault != Fault::Prohibited)) {
+            Some("a GPU is lost or unreadable")
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The helper that keeps NVML open, takes snapshots, and watches free memory between them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::nvml::{Driver, DriverFailure, Extras};
+use super::{Snapshot, Uuid};
+use crate::error::{Error, Result};
+use crate::sys::helper::{Channel, Helper, Reply};
+use crate::sys::signals::Signals;
+use crate::units::{Mib, Moment};
+
+/// How often free memory is read. A change is seen after half of this, on average.
+const POLL: Duration = Duration::from_millis(16);
+/// Where calls are slow, polling slows down so as to stay under one part in this of a core.
+const CPU_SHARE: u32 = 100;
+/// And so as to spend no more than one part in this of the time inside the driver.
+const TIME_SHARE: u32 = 10;
+const SLOWEST_POLL: Duration = Duration::from_secs(1);
+const REFRESH: Duration = Duration::from_secs(1);
+
+/// The range of free memory on one GPU within which nothing changes for the waiter.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Watch {
+    pub gpu: Uuid,
+    pub below: Mib,
+    pub above: Mib,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    Snapshot(Extras),
+    Watch(Vec<Watch>),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Report {
+    Ready,
+    Failed(DriverFailure),
+    Snapshot(Snapshot, Moment),
+    Changed,
+}
+
+pub enum Answer<T> {
+    Got(T),
+    Failed(DriverFailure),
+    Late,
+}
+
+pub struct Reader {
+    helper: Helper,
+    is_ready: bool,
+}
+
+impl Reader {
+    pub fn start() -> Result<Self> {
+        Ok(Self { helper: Helper::start(c"gpurun-nvml", serve)?, is_ready: false })
+    }
+
+    /// Waits for NVML to start, so that a snapshot after it takes no time.
+    pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<Answer<()>> {
+        if self.is_ready {
+            return Ok(Answer::Got(()));
+        }
+        let answer = self.expect(signals, until, |report| matches!(report, Report::Ready).then_some(()))?;
+        self.is_ready = matches!(answer, Answer::Got(()));
+        Ok(answer)
+    }
+
+    /// Asks for a snapshot, which `collect` returns with the moment at which it was complete.
+    pub fn order(&self, extras: Extras) {
+        self.helper.channel.send(&Order::Snapshot(extras));
+    }
+
+    pub fn collect(&mut self, signals: &Signals, until: Moment) -> Result<Answer<(Snapshot, Moment)>> {
+        self.expect(signals, until, |report| match report {
+            Report::Snapshot(snapshot, taken) => Some((snapshot, taken)),
+            _ => None,
+        })
+    }
+
+    /// A snapshot for those who do not wait for a GPU.
+    pub fn read(&mut self, signals: &Signals) -> Result<Snapshot> {
+        const PATIENCE: Duration = Duration::from_secs(20);
+        self.order(Extras { load: true, links: false });
+        match self.collect(signals, Moment::after(PATIENCE))? {
+            Answer::Got((snapshot, _)) => Ok(snapshot),
+            Answer::Failed(failure) => Err(failure.into()),
+            Answer::Late => {
+                Err(Error::no_gpu("the NVIDIA driver does not answer").hint("see whether nvidia-smi hangs too"))
+            }
+        }
+    }
+
+    /// Until the next order, the descriptor becomes readable when a GPU leaves its range.
+    pub fn watch(&self, watches: Vec<Watch>) -> BorrowedFd<'_> {
+        self.helper.channel.send(&Order::Watch(watches));
+        self.helper.channel.as_fd()
+    }
+
+    fn expect<T>(
+        &mut self,
+        signals: &Signals,
+        until: Moment,
+        wanted: impl Fn(Report) -> Option<T>,
+    ) -> Result<Answer<T>> {
+        loop {
+            return Ok(match self.helper.channel.receive(signals, until)? {
+                Reply::Got(Report::Failed(failure)) => Answer::Failed(failure),
+                Reply::Got(report) => match wanted(report) {
+                    Some(value) => Answer::Got(value),
+                    None => continue,
+                },
+                Reply::Late => Answer::Late,
+                Reply::Gone => Answer::Failed(DriverFailure::Passing("its reader was killed or crashed".to_owned())),
+            });
+        }
+    }
+}
+
+fn serve(mut channel: Channel) {
+    let mut driver = match Driver::open() {
+        Ok(driver) => driver,
+        Err(failure) => return channel.send(&Report::Failed(failure)),
+    };
+    channel.send(&Report::Ready);
+    let mut refreshed = Moment::now();
+    let mut watches: Vec<Watch> = Vec::new();
+    let mut pace = Pace::default();
+    loop {
+        match channel.listen(if watches.is_empty() { Moment::NEVER } else { pace.next }) {
+            Reply::Gone => return,
+            Reply::Got(Order::Watch(ordered)) => watches = ordered,
+            Reply::Got(Order::Snapshot(extras)) => {
+                watches.clear();
+                if (refreshed + REFRESH).has_passed() {
+                    driver.refresh();
+                    refreshed = Moment::now();
+                }
+                channel.send(&Report::Snapshot(driver.snapshot(extras), Moment::now()));
+            }
+            Reply::Late => {
+                if pace.poll(|| watches.iter().any(|watch| has_left(&driver, watch))) {
+                    watches.clear();
+                    channel.send(&Report::Changed);
+                }
+            }
+        }
+    }
+}
+
+fn has_left(driver: &Driver, watch: &Watch) -> bool {
+    let memory = driver.units.iter().find(|unit| unit.uuid == watch.gpu).and_then(|unit| unit.memory().ok());
+    memory.is_some_and(|memory| memory.free < watch.below || memory.free > watch.above)
+}
+
+/// Spaces polls by what they have been costing.
+#[derive(Default)]
+struct Pace {
+    next: Moment,
+    period: Duration,
+    polls: u32,
+}
+
+impl Pace {
+    fn poll(&mut self, read: impl FnOnce() -> bool) -> bool {
+        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
+        // Reading the CPU clock is a system call, so only some polls are measured.
+        let before = (self.polls < 8 || self.polls.is_multiple_of(8)).then(|| (cpu_time(), Moment::now()));
+        let has_changed = read();
+        let now = Moment::now();
+        if let Some((cpu, start)) = before {
+            let fair = (cpu_time().saturating_sub(cpu) * CPU_SHARE).max((now - start) * TIME_SHARE).min(SLOWEST_POLL);
+            // One slow call says little: slow down by steps, and recover at once.
+            self.period = fair.min(self.period.max(POLL / 2) * 2);
+        }
+        self.polls = self.polls.wrapping_add(1);
+        self.next = now + self.period.max(POLL);
+        has_changed
+    }
+}

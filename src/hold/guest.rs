@@ -1,0 +1,108 @@
+//! A job that memory is held for, and the signs that it has come to take it.
+
+use std::collections::HashMap;
+
+use crate::ledger::Claim;
+use crate::ledger::format::Id;
+use crate::owners;
+use crate::request::HoldMode;
+use crate::sys::process::{self, lineage, our_uid};
+use crate::units::Mib;
+
+/// Growth of memory that no listed process explains, from which a hidden one is assumed.
+const HIDDEN_ARRIVAL: Mib = Mib(128);
+
+/// One reading of a GPU, the keeper itself left out.
+#[derive(Clone, Default)]
+pub struct Sighting {
+    /// `None` where the driver will not say.
+    pub pids: Option<Vec<u32>>,
+    pub pids_are_ours: bool,
+    /// Zero unless processes can be hidden from us.
+    pub unexplained: Mib,
+    pub free: Mib,
+}
+
+pub struct Guest {
+    pub claim: Id,
+    pid: Option<u32>,
+    mode: HoldMode,
+    /// How much is released for it.
+    pub takes: Mib,
+    /// For each process on the GPU, whether it may be the job's.
+    known: HashMap<u32, bool>,
+    least_unexplained: Mib,
+    /// Something that may be the job is on the GPU now.
+    pub is_present: bool,
+    has_come: bool,
+}
+
+impl Guest {
+    /// What `before` shows was there before the job began, and so is not the job's.
+    pub fn new(claim: Id, pid: Option<u32>, mode: HoldMode, takes: Mib, before: &Sighting) -> Self {
+        let known = before.pids.iter().flatten().map(|&pid| (pid, false)).collect();
+        let is_blind = before.pids.is_none();
+        Self {
+            claim,
+            pid,
+            mode,
+            takes,
+            known,
+            least_unexplained: before.unexplained,
+            is_present: is_blind,
+            has_come: is_blind,
+        }
+    }
+
+    /// `claims` is called only for a process that nothing cheaper accounts for.
+    pub fn observe(&mut self, now: &Sighting, claims: impl Fn() -> Vec<Claim>) {
+        if let Some(pids) = &now.pids {
+            self.known.retain(|pid, _| pids.contains(pid));
+            for &pid in pids {
+                if !self.known.contains_key(&pid) {
+                    self.known.insert(pid, !(now.pids_are_ours && self.is_provably_anothers(pid, &claims)));
+                }
+            }
+        }
+        self.least_unexplained = self.least_unexplained.min(now.unexplained);
+        let is_hidden = now.unexplained >= self.least_unexplained + HIDDEN_ARRIVAL;
+        self.is_present = now.pids.is_none() || is_hidden || self.known.values().any(|&may_be_ours| may_be_ours);
+        self.has_come |= self.is_present;
+    }
+
+    /// Whether its memory must be free now.
+    pub fn is_served(&self) -> bool {
+        match self.mode {
+            HoldMode::UntilExec => true,
+            HoldMode::UntilCuda => self.has_come,
+            HoldMode::BetweenSteps => self.is_present,
+        }
+    }
+
+    /// Nothing will be held for it again, and it needs CUDA kept warm no longer.
+    pub fn is_done(&self) -> bool {
+        self.has_come && self.mode != HoldMode::BetweenSteps
+    }
+
+    /// A job's work may be done by a process that is not its descendant: one that Docker starts, as
+    /// root or as any user, or one of our own user's servers.
+    fn is_provably_anothers(&self, pid: u32, claims: impl Fn() -> Vec<Claim>) -> bool {
+        if lineage(pid).any(|ancestor| Some(ancestor) == self.pid) {
+            return false;
+        }
+        if process::owner(pid).is_some_and(|owner| owner.uid != 0 && owner.uid != our_uid() && !owner.in_container) {
+            return true;
+        }
+        let claims = claims();
+        // Oldest first, so a nested claim comes after the one that it draws on.
+        let mut family = vec![self.claim];
+        for claim in &claims {
+            if claim.record.gpus.iter().any(|share| share.parent.is_some_and(|parent| family.contains(&parent))) {
+                family.push(claim.id);
+            }
+        }
+        let owners = owners::of(pid, &claims);
+        let is_a_keeper = claims.iter().flat_map(|claim| &claim.kept).any(|kept| kept.keeper == Some(pid));
+        is_a_keeper || (!owners.is_empty() && !owners.iter().any(|owner| family.contains(owner)))
+    }
+}

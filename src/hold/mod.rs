@@ -1,0 +1,170 @@
+//! Real GPU memory, held by a keeper process. The only code that touches CUDA.
+
+mod cuda;
+mod guest;
+mod keeper;
+mod post;
+pub mod probe;
+mod reservation;
+mod store;
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Kind, Result};
+use crate::gpu::Uuid;
+use crate::ledger::format::{self, ClaimRecord, Id};
+use crate::ledger::{Claim, Entries, Ledger};
+use crate::request::HoldMode;
+use crate::sys::helper::{Helper, Reply};
+use crate::sys::process::Identity;
+use crate::sys::signals::Signals;
+use crate::units::{Mib, Moment};
+
+const TITLE: &CStr = c"gpurun-keeper";
+/// How long a keeper gets for a step of the hand-over.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What to hold on one of a claim's GPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    pub gpu: Uuid,
+    pub amount: Mib,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Duty {
+    Job(HoldMode),
+    Reservation { until: Moment, keep_warm: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    /// `slots` are in the order of the claim's shares.
+    Take {
+        claim: Id,
+        slots: Vec<Slot>,
+    },
+    Ping,
+    Guard {
+        holder: Identity,
+        duty: Duty,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Report {
+    /// With the digits of the UUIDs that CUDA sees.
+    Ready(Vec<String>),
+    Taken(bool),
+    Guarding,
+    Failed(String),
+}
+
+/// The main process's end of a keeper. Dropping it returns all that the keeper holds.
+pub struct Keeper {
+    helper: Helper,
+    devices: Option<Vec<String>>,
+}
+
+impl Keeper {
+    pub fn start(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
+        Ok(Self { helper: Helper::start_orphan(TITLE, |channel| keeper::serve(channel, gpus, ledger))?, devices: None })
+    }
+
+    /// Waits for CUDA to start.
+    pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<()> {
+        if self.devices.is_none() {
+            match self.hear(signals, until)? {
+                Some(Report::Ready(devices)) => self.devices = Some(devices),
+                _ => return Err(cannot_hold("its keeper was killed, or libcuda crashed")),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn reaches(&self, gpu: &Uuid) -> bool {
+        self.devices.as_ref().is_some_and(|devices| devices.contains(&gpu.digits()))
+    }
+
+    /// `false` if a rival got there first. The keeper then holds nothing.
+    pub fn take(&mut self, claim: Id, slots: Vec<Slot>, signals: &Signals, until: Moment) -> Result<bool> {
+        self.ready(signals, until)?;
+        self.helper.channel.send(&Order::Take { claim, slots });
+        Ok(matches!(self.hear(signals, until)?, Some(Report::Taken(true))))
+    }
+
+    pub fn ping(&self) {
+        self.helper.channel.send(&Order::Ping);
+    }
+
+    /// It was at work, and is gone. One that never started has a report that `ready` must read.
+    pub fn has_given_up(&self) -> bool {
+        self.devices.is_some() && self.helper.has_ended()
+    }
+
+    /// Has the keeper guard the memory for as long as this process lives. `false` if it is gone.
+    pub fn guard(&mut self, duty: Duty, signals: &Signals) -> Result<bool> {
+        self.helper.channel.send(&Order::Guard { holder: Identity::of(std::process::id()), duty });
+        Ok(self.hear(signals, Moment::after(PATIENCE))?.is_some())
+    }
+
+    pub fn let_go(self) {
+        self.helper.let_go();
+    }
+
+    fn hear(&mut self, signals: &Signals, until: Moment) -> Result<Option<Report>> {
+        match self.helper.channel.receive(signals, until)? {
+            Reply::Got(Report::Failed(cause)) => Err(cannot_hold(&cause)),
+            Reply::Got(report) => Ok(Some(report)),
+            Reply::Gone => Ok(None),
+            Reply::Late => Err(no_answer()),
+        }
+    }
+}
+
+/// Readable once a guarding keeper has ended.
+impl AsFd for Keeper {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.helper.channel.as_fd()
+    }
+}
+
+fn cannot_hold(cause: &str) -> Error {
+    Error::failed(format!("cannot hold memory: {cause}"))
+        .hint("`gpurun doctor` checks libcuda; a launch without a hold does not need it")
+}
+
+fn no_answer() -> Error {
+    Error::new(Kind::GaveUp, "gave up waiting for CUDA to answer")
+}
+
+/// Waits until the reservations that `record` takes over are ready for its job: their contexts
+/// gone and, for a job that sizes itself from NVML, its memory released.
+pub fn await_reservations(ledger: &Ledger, record: &ClaimRecord, entries: &Entries, signals: &Signals) -> Result<()> {
+    let is_reservation = |claim: &Claim| claim.record.kind == format::Kind::Reservation;
+    if !record
+        .gpus
+        .iter()
+        .any(|share| share.parent.and_then(|parent| entries.claim(parent)).is_some_and(is_reservation))
+    {
+        return Ok(());
+    }
+    let is_in_the_way = |claim: &Claim| {
+        record.gpus.iter().filter(|ours| ours.parent == Some(claim.id)).any(|ours| {
+            claim.share_of(&ours.uuid).is_some_and(|(theirs, kept)| {
+                let may_stay = if ours.whole { Mib::ZERO } else { theirs.mib - ours.mib };
+                kept.has_context || (record.hold == Some(HoldMode::UntilExec) && kept.held > may_stay)
+            })
+        })
+    };
+    let patience = Moment::after(PATIENCE);
+    while ledger.claims()?.iter().filter(|claim| is_reservation(claim)).any(is_in_the_way) && !patience.has_passed() {
+        signals.sleep(&[], Moment::after(Duration::from_millis(2)))?;
+    }
+    Ok(())
+}

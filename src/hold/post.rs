@@ -1,0 +1,106 @@
+//! A keeper's watch over one GPU. Each has a thread, so that no release waits for another.
+//!
+//! A job is listed about 100 ms before it can allocate. Nothing here may block for that long while
+//! memory is held for a job that has yet to come.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::guest::{Guest, Sighting};
+use super::store::{CHUNK, HEADROOM, Store};
+use crate::ledger::{Claim, Ledger};
+use crate::sys::process::in_pid_namespace;
+use crate::units::Mib;
+
+/// While a job may arrive at any moment.
+const ALERT: Duration = Duration::from_millis(4);
+const CALM: Duration = Duration::from_millis(15);
+
+pub struct Post {
+    pub store: Store,
+    pub guests: Vec<Guest>,
+    pub last: Sighting,
+    /// Our context's share of the amount, while we have one.
+    pub context: Mib,
+    ledger: &'static Path,
+    pids_are_ours: bool,
+    can_miss_processes: bool,
+    has_made_room: bool,
+}
+
+impl Post {
+    pub fn new(store: Store, ledger: &'static Path, pids_are_ours: bool) -> Self {
+        let mut post = Self {
+            store,
+            guests: Vec::new(),
+            last: Sighting::default(),
+            context: Mib::ZERO,
+            ledger,
+            pids_are_ours,
+            can_miss_processes: in_pid_namespace(),
+            has_made_room: false,
+        };
+        post.last = post.sight();
+        post
+    }
+
+    pub fn sight(&self) -> Sighting {
+        let listed = self.store.unit.processes();
+        let memory = self.store.unit.memory().unwrap_or_default();
+        let others =
+            || listed.iter().flatten().filter(|process| !(self.pids_are_ours && process.pid == std::process::id()));
+        let explained: Mib = others().filter_map(|process| process.used).chain([self.store.held(), self.context]).sum();
+        Sighting {
+            pids: listed.as_ref().map(|_| others().map(|process| process.pid).collect()),
+            pids_are_ours: self.pids_are_ours,
+            unexplained: if self.can_miss_processes { memory.used() - explained } else { Mib::ZERO },
+            free: memory.free,
+        }
+    }
+
+    pub fn claims(&self) -> Option<Vec<Claim>> {
+        read_claims(self.ledger)
+    }
+
+    /// Releases what is due, or takes back one chunk. Returns how long to sleep.
+    pub fn serve(&mut self, now: Sighting) -> Duration {
+        for guest in &mut self.guests {
+            guest.observe(&now, || read_claims(self.ledger).unwrap_or_default());
+        }
+        let released: Mib = self.guests.iter().filter(|guest| guest.is_served()).map(|guest| guest.takes).sum();
+        let target = self.store.amount - self.context - released;
+        let is_awaited = self.guests.iter().any(|guest| !guest.is_served());
+        let is_crowded = now.free < Mib(HEADROOM.0 / 2);
+        self.last = now;
+
+        self.store.shrink(target);
+        // A neighbour has eaten the room in which the job must begin its context. That is made good
+        // once only, or a greedy neighbour could draw out the whole hold.
+        self.has_made_room &= is_awaited;
+        if is_awaited && is_crowded && !self.has_made_room {
+            self.store.shrink(self.store.held() - HEADROOM);
+            self.has_made_room = true;
+        }
+        // What rounding to chunks released stays free: a starting job must not see its memory shrink.
+        let may_grow = released == Mib::ZERO || target - self.store.held() >= CHUNK;
+        match may_grow && self.store.grow(target).unwrap_or(false) {
+            true => Duration::ZERO,
+            false if is_awaited => ALERT,
+            false => CALM,
+        }
+    }
+
+    /// For a job's own keeper.
+    pub fn guard(mut self) {
+        while !self.guests.iter().all(|guest| guest.is_done() && self.store.held() == Mib::ZERO) {
+            let pause = self.serve(self.sight());
+            if !self.guests.iter().all(Guest::is_done) {
+                std::thread::sleep(pause);
+            }
+        }
+    }
+}
+
+fn read_claims(ledger: &Path) -> Option<Vec<Claim>> {
+    Ledger::open(ledger).and_then(|ledger| ledger.claims()).ok()
+}

@@ -1,0 +1,60 @@
+//! Questions that only CUDA can answer, asked in a short-lived helper.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::cuda::Cuda;
+use super::no_answer;
+use crate::error::Result;
+use crate::gpu::Uuid;
+use crate::gpu::fence::{CudaView, MASK, ORDER};
+use crate::gpu::nvml::Driver;
+use crate::sys::helper::{self, Reply};
+use crate::sys::signals::Signals;
+use crate::sys::startup::set_variable;
+use crate::units::{Mib, Moment};
+
+type Answer<T> = std::result::Result<T, String>;
+
+fn ask<T: Serialize + DeserializeOwned>(
+    signals: &Signals,
+    until: Moment,
+    question: impl FnOnce() -> Answer<T>,
+) -> Result<Answer<T>> {
+    match helper::ask(signals, until, question)? {
+        Reply::Got(answer) => Ok(answer),
+        Reply::Late => Err(no_answer()),
+        Reply::Gone => Ok(Err("libcuda crashed".to_owned())),
+    }
+}
+
+fn devices() -> CudaView {
+    Cuda::open().and_then(|cuda| cuda.devices()).map_err(|failure| failure.to_string())
+}
+
+/// What the plain command would see.
+pub fn inherited_view(signals: &Signals, until: Moment) -> Result<CudaView> {
+    ask(signals, until, devices)
+}
+
+/// What a job's indices refer to.
+pub fn pci_view(signals: &Signals, until: Moment) -> Result<CudaView> {
+    ask(signals, until, || {
+        set_variable(MASK, None);
+        set_variable(ORDER, Some("PCI_BUS_ID"));
+        devices()
+    })
+}
+
+/// Makes a context on `gpu`. Returns NVML's free memory before that, then CUDA's and NVML's with it.
+pub fn free_memory(gpu: &Uuid, signals: &Signals, until: Moment) -> Result<Answer<[Mib; 3]>> {
+    ask(signals, until, || {
+        set_variable(MASK, Some(&gpu.0));
+        let driver = Driver::open().map_err(|failure| crate::error::Error::from(failure).message)?;
+        let unit = driver.units.iter().find(|unit| unit.uuid == *gpu).ok_or("the GPU is gone")?;
+        let nvml_free = || unit.memory().map(|memory| memory.free).map_err(|fault| format!("the GPU {fault}"));
+        let before = nvml_free()?;
+        let cuda_free = Cuda::open().and_then(|cuda| cuda.enter(0).and_then(|()| cuda.free_memory()));
+        Ok([before, cuda_free.map_err(|failure| failure.to_string())?, nvml_free()?])
+    })
+}

@@ -1,0 +1,59 @@
+//! The variables that tell a job what it was given.
+
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::gpu::fence::{MASK, ORDER};
+use crate::gpu::ids;
+use crate::hold::probe;
+use crate::request::Ids;
+use crate::sys::signals::Signals;
+use crate::sys::startup::set_variable;
+use crate::units::Moment;
+use crate::wait::Granted;
+
+pub const CLAIM: &str = "GPURUN_CLAIM";
+pub const MEMORY_MIB: &str = "GPURUN_MEMORY_MIB";
+pub const MEMORY_FRACTION: &str = "GPURUN_MEMORY_FRACTION";
+const UUIDS: &str = "GPURUN_UUIDS";
+const COUNT: &str = "GPURUN_COUNT";
+
+/// Rounded down, so that it never stands for more than was promised.
+pub fn fraction(share: f64) -> String {
+    format!("{:.4}", (share * 1e4 + 1e-9).floor() / 1e4)
+}
+
+pub struct Variables(pub Vec<(&'static str, String)>);
+
+impl Variables {
+    /// `in_pci_order` is false where only the mask's value will reach the job.
+    pub fn for_grant(granted: &Granted, kind: Ids, in_pci_order: bool, signals: &Signals) -> Result<Self> {
+        let gpus = granted.gpus();
+        let promises = || granted.record.gpus.iter().map(|share| share.mib);
+        let share = promises().zip(&gpus).map(|(mib, gpu)| mib.share_of(gpu.memory.total)).fold(1.0, f64::min);
+        let ask_cuda = || probe::pci_view(signals, Moment::after(Duration::from_secs(30)));
+        Ok(Self(vec![
+            (MASK, ids::spell(kind, &gpus, &granted.snapshot, in_pci_order, ask_cuda)?),
+            (ORDER, "PCI_BUS_ID".to_owned()),
+            (UUIDS, ids::uuids(&gpus)),
+            (COUNT, gpus.len().to_string()),
+            (MEMORY_MIB, promises().min().unwrap_or_default().0.to_string()),
+            (MEMORY_FRACTION, fraction(share)),
+            (CLAIM, granted.id.to_string()),
+        ]))
+    }
+
+    /// Every variable is set, for scripts under `set -u`.
+    pub fn without_gpu() -> Self {
+        let values = [(MASK, ""), (UUIDS, ""), (COUNT, "0"), (MEMORY_MIB, "0"), (MEMORY_FRACTION, "0"), (CLAIM, "")];
+        Self(values.into_iter().map(|(name, value)| (name, value.to_owned())).collect())
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().find(|(known, _)| *known == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn export(&self) {
+        self.0.iter().for_each(|(name, value)| set_variable(name, Some(value)));
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads the claims, tells the live from the dead, and removes the dead where it may.
+
+use super::folder::{Entry, Folder};
+use super::format::{ClaimRecord, Id, Kind, Share, claim_file, claim_id};
+use super::marks::{self, Kept, PROOF_OF_LIFE};
+use super::own::DRAFT;
+use crate::error::Result;
+use crate::gpu::Uuid;
+use crate::sys::lock::{self, FIRST_BYTE};
+use crate::sys::process::boot_id;
+use crate::units::Moment;
+
+/// How many unlocked claims from other PID namespaces are spared, newest first. One may be a job
+/// that closed its descriptors, which its own namespace still sees alive.
+const SPARED: usize = 32;
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub id: Id,
+    /// The file's owner.
+    pub user: u32,
+    /// As numbered here.
+    pub pid: Option<u32>,
+    pub record: ClaimRecord,
+    /// One for each of the record's GPUs.
+    pub kept: Vec<Kept>,
+}
+
+impl Claim {
+    pub fn share_of(&self, gpu: &Uuid) -> Option<(&Share, Kept)> {
+        let position = self.record.gpus.iter().position(|share| share.uuid == *gpu)?;
+        Some((&self.record.gpus[position], self.kept.get(position).copied().unwrap_or_default()))
+    }
+}
+
+enum Life {
+    Live(Box<Claim>),
+    /// Not counted, but its process may come back to it.
+    Dormant,
+    Unverifiable(Moment),
+    Dead,
+}
+
+/// The live claims, oldest first.
+pub fn read(folder: &Folder) -> Result<Vec<Claim>> {
+    let mut drafts = Vec::new();
+    let ids = folder.list(|name| {
+        drafts.extend(name.starts_with(DRAFT).then(|| name.to_owned()));
+        claim_id(name)
+    })?;
+    let (mut live, mut unverifiable) = (Vec::new(), Vec::new());
+    for id in ids {
+        let name = claim_file(id);
+        let Some(entry) = folder.entry(&name)? else { continue };
+        match life(id, &entry) {
+            Life::Live(claim) => live.push(*claim),
+            Life::Unverifiable(granted) if folder.may_remove(entry.owner()) => unverifiable.push((granted, name)),
+            Life::Dead => folder.discard(&name, &entry),
+            _ => {}
+        }
+    }
+    unverifiable.sort();
+    unverifiable.iter().rev().skip(SPARED).for_each(|(_, name)| folder.remove(name));
+    for name in drafts {
+        if folder
+            .entry(&name)?
+            .is_some_and(|draft| !draft.was_touched_lately() && lock::writer(&*draft.file, FIRST_BYTE).is_none())
+        {
+            folder.remove(&name);
+        }
+    }
+    live.sort_by_key(|claim| (claim.record.granted, claim.id));
+    Ok(live)
+}
+
+/// A claim is live if either proof holds: its lock, which the job may close, or its process,
+/// which another namespace cannot see.
+fn life(id: Id, entry: &Entry) -> Life {
+    let locker = lock::writer(&*entry.file, PROOF_OF_LIFE);
+    let over = if locker.is_some() { Life::Dormant } else { Life::Dead };
+    let Some(record) = entry.record::<ClaimRecord>() else { return over };
+    if record.boot != boot_id() || record.until.is_some_and(Moment::has_passed) {
+        return over;
+    }
+    if record.kind == Kind::Gathering && !entry.was_touched_lately() {
+        // A resumed waiter publishes its claim anew, under the same name.
+        return over;
+    }
+    let pid = match (record.holder, locker) {
+        (Some(holder), _) if holder.is_in_our_namespace() && holder.is_alive() => Some(holder.pid),
+        (Some(_), Some(locker)) => locker.pid,
+        (Some(holder), None) if !holder.is_in_our_namespace() => return Life::Unverifiable(record.granted),
+        (None, _) if record.until.is_some() || locker.is_some() => None,
+        _ => return Life::Dead,
+    };
+    let has_keeper = record.hold.is_some() || record.kind == Kind::Reservation;
+    let kept = (0..record.gpus.len())
+        .map(|share| if has_keeper { marks::read(&entry.file, share) } else { Kept::default() })
+        .collect();
+    Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept }))
+}

@@ -1,0 +1,212 @@
+//! The ledger's records and file names, as docs/ledger.md specifies them.
+//!
+//! Other versions of gpurun read and write these. A field may be added, with a default; none may be
+//! removed or change its type or meaning.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::Uuid;
+use crate::request::{HoldMode, Request};
+use crate::sys::process::Identity;
+use crate::units::{Mib, Moment};
+
+pub const FORMAT: u32 = 1;
+
+/// Names a waiter, and the claim that it becomes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Id(pub u64);
+
+impl Id {
+    pub fn random() -> Self {
+        Self(RandomState::new().hash_one((std::process::id(), Moment::now())))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Id {
+    type Err = &'static str;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        hex(text, 16).map(Self).ok_or("not an id")
+    }
+}
+
+impl From<Id> for String {
+    fn from(id: Id) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for Id {
+    type Error = &'static str;
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+/// Accepts one spelling only, so that a parsed name leads back to its file.
+fn hex(text: &str, digits: usize) -> Option<u64> {
+    let digit = |byte: u8| char::from(byte).to_digit(16).filter(|_| !byte.is_ascii_uppercase());
+    text.bytes()
+        .try_fold(0_u64, |value, byte| Some(value << 4 | u64::from(digit(byte)?)))
+        .filter(|_| text.len() == digits)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Pick,
+    Reservation,
+    /// What a waiter has gathered so far.
+    Gathering,
+    /// Also stands for any kind of a later version.
+    #[default]
+    #[serde(other)]
+    Job,
+}
+
+/// A position in the order of turns. Lower goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    /// The later of its arrival and its user's last turn.
+    pub since: Moment,
+    pub arrived: Moment,
+}
+
+/// A claim's part of one GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub uuid: Uuid,
+    pub mib: Mib,
+    /// Not to be shared.
+    #[serde(default)]
+    pub whole: bool,
+    /// The claim that this share is drawn from: an enclosing job, or a reservation.
+    pub parent: Option<Id>,
+}
+
+/// Untrusted text, for people.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Label {
+    pub program: String,
+    pub name: Option<String>,
+}
+
+impl Label {
+    pub fn new(program: &str, name: Option<&str>) -> Self {
+        let bounded = |text: &str| text.chars().take(200).collect();
+        Self { program: bounded(program), name: name.map(bounded) }
+    }
+
+    pub fn text(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.program)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClaimRecord {
+    pub format: u32,
+    pub boot: String,
+    /// The claim ends with this process.
+    pub holder: Option<Identity>,
+    /// The claim ends at this time.
+    pub until: Option<Moment>,
+    pub gpus: Vec<Share>,
+    pub kind: Kind,
+    pub label: Label,
+    pub place: Place,
+    pub granted: Moment,
+    pub hold: Option<HoldMode>,
+    pub keep_warm: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WaiterRecord {
+    pub format: u32,
+    pub boot: String,
+    pub label: Label,
+    /// The GPUs that it may use.
+    pub allowed: Vec<Uuid>,
+    /// The claim that it draws on.
+    pub parent: Option<Id>,
+    /// The GPUs that it has closed to later requests, in its own view.
+    pub closes: Vec<Uuid>,
+    /// `None` where this version cannot judge it.
+    #[serde(deserialize_with = "if_understood")]
+    pub request: Option<Request>,
+}
+
+fn if_understood<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Request>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(input)?).ok())
+}
+
+/// A grant, remembered so that its user's other requests let other users go first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    pub uuid: Uuid,
+    pub arrived: Moment,
+    pub granted: Moment,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TurnsRecord {
+    pub format: u32,
+    pub boot: String,
+    pub turns: Vec<Turn>,
+}
+
+pub fn claim_file(id: Id) -> String {
+    format!("claim-{id}")
+}
+
+pub fn claim_id(file: &str) -> Option<Id> {
+    file.strip_prefix("claim-")?.parse().ok()
+}
+
+/// A waiter's file name. It says enough that a long queue can be ordered without opening its files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket {
+    pub arrived: Moment,
+    pub id: Id,
+    pub user: u32,
+    /// Equal for a user's waiters that see the same machine and can wake each other.
+    pub scope: u32,
+    /// Equal for a scope's waiters that ask for exactly the same.
+    pub class: u64,
+}
+
+impl Ticket {
+    pub fn parse(file: &str) -> Option<Self> {
+        let mut parts = file.split('-');
+        let mut next = |digits: usize| hex(parts.next()?, digits);
+        let ticket = Self {
+            arrived: Moment(next(16)?),
+            id: Id(next(16)?),
+            user: next(8)? as u32,
+            scope: next(8)? as u32,
+            class: next(16)?,
+        };
+        parts.next().is_none().then_some(ticket)
+    }
+
+    pub fn file(&self) -> String {
+        format!("{:016x}-{}-{:08x}-{:08x}-{:016x}", self.arrived.0, self.id, self.user, self.scope, self.class)
+    }
+
+    pub fn shares_scope(&self, other: &Self) -> bool {
+        (self.user, self.scope) == (other.user, other.scope)
+    }
+}

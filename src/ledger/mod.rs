@@ -1,0 +1,208 @@
+//! The machine's shared record of claims and waiters: a folder, with no daemon behind it.
+//!
+//! Anyone may read at any time. Only adding a claim takes the lock.
+
+pub mod bell;
+mod claims;
+mod folder;
+pub mod format;
+pub mod marks;
+mod own;
+mod queue;
+mod turns;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use nix::unistd::AccessFlags;
+
+pub use self::claims::Claim;
+use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
+use self::format::{ClaimRecord, Id, Kind, Ticket, Turn, claim_file};
+use self::marks::Marks;
+pub use self::own::Own;
+pub use self::queue::{Line, Waiter};
+use crate::error::Result;
+use crate::sys::lock::{self, FIRST_BYTE};
+use crate::sys::signals::{Signals, Unstoppable};
+use crate::units::Moment;
+
+/// `/dev/shm` is emptied at logout, `/run/lock` is not always writable, and SLURM can make `/tmp` private.
+const DEFAULT_PATH: &str = "/var/tmp/gpurun";
+const QUEUE: &str = "queue";
+
+/// What the ledger said at one look.
+#[derive(Clone, Debug, Default)]
+pub struct Entries {
+    /// Oldest first.
+    pub claims: Vec<Claim>,
+    pub lines: Vec<Line>,
+    /// By user, for those who wait.
+    pub turns: HashMap<u32, Vec<Turn>>,
+    /// Every name in the queue, dead ones too, in order of arrival.
+    pub tickets: Vec<Ticket>,
+}
+
+impl Entries {
+    pub fn claim(&self, id: Id) -> Option<&Claim> {
+        self.claims.iter().find(|claim| claim.id == id)
+    }
+}
+
+/// Opened anew for each look, so that a deleted folder is simply created again.
+pub struct Ledger {
+    top: Folder,
+    queue: Folder,
+}
+
+pub enum Locking<'a> {
+    Locked(Transaction<'a>),
+    /// By this process, where it can be seen from here.
+    Blocked(Option<u32>),
+    /// The folder was deleted; open it again.
+    Moved,
+}
+
+impl Ledger {
+    /// Absolute, since helpers and jobs change directory.
+    pub fn path() -> PathBuf {
+        let chosen = std::env::var_os("GPURUN_DIR").filter(|path| !path.is_empty());
+        chosen.map_or_else(|| DEFAULT_PATH.into(), |path| std::path::absolute(&path).unwrap_or_else(|_| path.into()))
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let attempt = || -> Result<Self> {
+            let top = Folder::at(path, path != Path::new(DEFAULT_PATH))?;
+            Self::check_writable(&top)?;
+            let queue = top.inner(QUEUE)?;
+            Self::check_writable(&queue)?;
+            Ok(Self { top, queue })
+        };
+        // Someone may be deleting the folder this instant.
+        attempt().or_else(|_| attempt()).or_else(|_| attempt())
+    }
+
+    fn check_writable(folder: &Folder) -> Result<()> {
+        let access = AccessFlags::W_OK | AccessFlags::X_OK;
+        nix::unistd::faccessat(folder, ".", access, nix::fcntl::AtFlags::AT_EACCESS)
+            .map_err(|cause| folder.unusable(cause))
+    }
+
+    pub fn claims(&self) -> Result<Vec<Claim>> {
+        claims::read(&self.top)
+    }
+
+    /// `us` is put in the queue, whether or not it has been filed yet.
+    pub fn entries(&self, us: Option<&Waiter>) -> Result<Entries> {
+        // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
+        let tickets = self.tickets()?;
+        let claims = self.claims()?;
+        let has_started = |id: Id| claims.iter().any(|claim| claim.id == id && claim.record.kind != Kind::Gathering);
+        let waiting: Vec<Ticket> = tickets.into_iter().filter(|ticket| !has_started(ticket.id)).collect();
+        let lines = queue::lines(&self.queue, &waiting, us)?;
+        let mut turns = HashMap::new();
+        for user in lines.iter().map(|line| line.head.ticket.user) {
+            turns.entry(user).or_insert_with(|| turns::read(&self.top, user));
+        }
+        Ok(Entries { claims, lines, turns, tickets: waiting })
+    }
+
+    /// Moves `us` to the line that our changed request belongs to.
+    pub fn regroup(&self, entries: &mut Entries, us: &Waiter) -> Result<()> {
+        entries.lines = queue::lines(&self.queue, &entries.tickets, Some(us))?;
+        Ok(())
+    }
+
+    /// A cheap hint that the claims have changed.
+    pub fn stamp(&self) -> Option<(i64, i64)> {
+        self.top.stamp()
+    }
+
+    pub fn tickets(&self) -> Result<Vec<Ticket>> {
+        queue::tickets(&self.queue)
+    }
+
+    pub fn waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
+        queue::waiter(&self.queue, ticket)
+    }
+
+    pub fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
+        queue::awake_waiter(&self.queue, ticket)
+    }
+
+    /// The cheapest sign that a waiter is still there and not suspended.
+    pub fn was_heard_from(&self, ticket: Ticket) -> bool {
+        self.queue.was_touched_lately(&ticket.file())
+    }
+
+    /// `None` if the folder was deleted meanwhile.
+    pub fn enqueue(&self, waiter: &Waiter) -> Result<Option<Own>> {
+        Own::publish(&self.top, &self.queue, waiter.ticket.file(), &waiter.record)
+    }
+
+    /// Whether a record can be written.
+    pub fn check_room(&self) -> Result<()> {
+        Own::publish(&self.top, &self.top, format!("{}{}", own::DRAFT, Id::random()), &ClaimRecord::default()).map(drop)
+    }
+
+    pub fn marks(&self, claim: Id) -> Option<Marks> {
+        Marks::open(&self.top, claim)
+    }
+
+    pub fn lock(&self, signals: &Signals, until: Moment) -> Result<Locking<'_>> {
+        let path = self.top.path.join("lock");
+        let open = |flags: OFlag| {
+            openat(&self.top, "lock", CAREFULLY | OFlag::O_RDWR | flags, Mode::from_bits_truncate(0o666))
+        };
+        // With fs.protected_regular, O_CREAT is refused on another user's file, so it comes second.
+        let opened = match open(OFlag::empty()) {
+            Err(Errno::ENOENT) => unmasked(|| open(OFlag::O_CREAT | OFlag::O_EXCL)),
+            opened => opened,
+        };
+        let file = match opened {
+            Err(Errno::ENOENT | Errno::EEXIST) => return Ok(Locking::Moved),
+            opened => File::from(opened.map_err(|cause| unusable(&path, cause))?),
+        };
+        let mut pause = Duration::from_micros(100);
+        loop {
+            // Ctrl-Z must not catch us with the lock, which would stop the whole machine's launches.
+            let unstoppable = Unstoppable::begin();
+            if lock::try_lock(&file, FIRST_BYTE).map_err(|cause| unusable(&path, cause))? {
+                let is_current = leads_to(&path, &file);
+                let transaction = Transaction { ledger: self, _lock: file, _unstoppable: unstoppable };
+                return Ok(if is_current { Locking::Locked(transaction) } else { Locking::Moved });
+            }
+            drop(unstoppable);
+            if until.has_passed() {
+                return Ok(Locking::Blocked(lock::blocker(&file, FIRST_BYTE).and_then(|holder| holder.pid)));
+            }
+            signals.sleep(&[], until.min(Moment::after(pause)))?;
+            pause = (pause * 2).min(Duration::from_millis(20));
+        }
+    }
+}
+
+/// While this lives, nobody else can add a claim.
+pub struct Transaction<'a> {
+    ledger: &'a Ledger,
+    // Fields drop in this order: the lock goes before a pending Ctrl-Z takes effect.
+    _lock: File,
+    _unstoppable: Unstoppable,
+}
+
+impl Transaction<'_> {
+    /// Replaces what `id` has gathered. `None` if the folder was deleted meanwhile.
+    pub fn claim(self, id: Id, record: &ClaimRecord) -> Result<Option<Own>> {
+        let top = &self.ledger.top;
+        let own = Own::publish(top, top, claim_file(id), record)?;
+        if own.is_some() && record.kind != Kind::Gathering {
+            turns::add(top, record);
+        }
+        Ok(own.filter(Own::is_filed))
+    }
+}

@@ -1,0 +1,118 @@
+//! A record of our own: published whole, locked as proof of life, removed when dropped.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, openat, renameat};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::{Mode, futimens};
+use nix::sys::time::TimeSpec;
+use serde::Serialize;
+
+use super::folder::{CAREFULLY, Folder, leads_to, unmasked};
+use super::format::Id;
+use crate::error::Result;
+use crate::sys::lock::{self, FIRST_BYTE};
+
+/// A record is written under this prefix, then renamed.
+pub const DRAFT: &str = "draft-";
+
+/// The files that this process has locks on. Opening and closing one again would drop the locks,
+/// so readers borrow the descriptor instead. The PID keeps a forked helper off its parent's entries.
+static LOCKED: Mutex<Vec<(u32, PathBuf, Weak<File>)>> = Mutex::new(Vec::new());
+
+pub fn register(path: PathBuf, file: &Arc<File>) {
+    if let Ok(mut locked) = LOCKED.lock() {
+        locked.retain(|(_, known, file)| *known != path && file.strong_count() > 0);
+        locked.push((std::process::id(), path, Arc::downgrade(file)));
+    }
+}
+
+pub fn already_open(path: &Path) -> Option<Arc<File>> {
+    LOCKED.lock().ok()?.iter().find(|(pid, known, _)| known == path && *pid == std::process::id())?.2.upgrade()
+}
+
+pub struct Own {
+    file: Arc<File>,
+    folder: Folder,
+    name: String,
+}
+
+impl Own {
+    /// Replaces any record of that name. `None` if the folder was deleted meanwhile.
+    pub fn publish(drafts: &Folder, folder: &Folder, name: String, record: &impl Serialize) -> Result<Option<Self>> {
+        let draft = format!("{DRAFT}{}", Id::random());
+        let write = || -> nix::Result<File> {
+            let flags = CAREFULLY | OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
+            let mut file =
+                move_high(unmasked(|| openat(drafts, draft.as_str(), flags, Mode::from_bits_truncate(0o644)))?);
+            lock::try_lock(&file, FIRST_BYTE)?.then_some(()).ok_or(Errno::ENOENT)?;
+            // Asks systemd-tmpfiles not to age the record of a job that runs for weeks.
+            // SAFETY: the descriptor is open, and the call takes nothing else but flags.
+            unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_SH | libc::LOCK_NB) };
+            let mut content = serde_json::to_vec(record).map_err(|_| Errno::EINVAL)?;
+            content.push(b'\n');
+            file.write_all(&content).map_err(|cause| Errno::from_raw(cause.raw_os_error().unwrap_or(libc::EIO)))?;
+            renameat(drafts, draft.as_str(), folder, name.as_str())?;
+            Ok(file)
+        };
+        match write() {
+            Ok(file) => {
+                let own = Self { file: Arc::new(file), folder: folder.clone(), name };
+                register(own.path(), &own.file);
+                Ok(Some(own))
+            }
+            Err(cause) => {
+                drafts.remove(&draft);
+                if cause == Errno::ENOENT { Ok(None) } else { Err(folder.unusable(cause)) }
+            }
+        }
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.path.join(&self.name)
+    }
+
+    pub fn is_filed(&self) -> bool {
+        leads_to(&self.path(), &self.file)
+    }
+
+    /// Shows that we are not suspended.
+    pub fn touch(&self) {
+        let _ = futimens(&*self.file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
+    }
+
+    /// Lets the descriptor, and so the lock, survive an exec.
+    pub fn bequeath(&self) {
+        let _ = fcntl(&*self.file, FcntlArg::F_SETFD(FdFlag::empty()));
+    }
+
+    /// Leaves the record in the ledger when this process ends.
+    pub fn leave(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        if self.is_filed() {
+            self.folder.remove(&self.name);
+        }
+    }
+}
+
+/// Out of the way of the numbers that shells and programs pick for themselves. This must precede
+/// the lock, which closing the low descriptor would drop.
+fn move_high(low: OwnedFd) -> File {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1024)) as i32;
+    match fcntl(&low, FcntlArg::F_DUPFD_CLOEXEC(limit * 15 / 16)) {
+        // SAFETY: the call has just returned this descriptor, and nothing else owns it.
+        Ok(high) => unsafe { File::from_raw_fd(high) },
+        Err(_) => low.into(),
+    }
+}

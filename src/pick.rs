@@ -1,0 +1,73 @@
+//! `gpurun pick`: a claim for a notebook or script that cannot be wrapped.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::error::Result;
+use crate::gpu::fence::MASK;
+use crate::launch::environment::Variables;
+use crate::ledger::Ledger;
+use crate::ledger::format::{Id, Kind};
+use crate::request::{Ask, Ids};
+use crate::sys::helper::Helper;
+use crate::sys::process::{self, Identity};
+use crate::sys::signals::Signals;
+use crate::units::Moment;
+use crate::view::voice::Voice;
+use crate::view::{self, grant};
+use crate::wait::{self, Wish};
+
+pub struct Pick {
+    pub ask: Ask,
+    pub span: Duration,
+    pub pid: Option<u32>,
+    pub ids: Ids,
+    pub export: bool,
+}
+
+impl Pick {
+    pub fn run(self) -> Result<()> {
+        let holder = self.pid.map(Identity::of);
+        let signals = Signals::catch()?;
+        let voice = Voice::new(self.ask.verbosity);
+        let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
+        let span = holder.is_none().then_some(self.span);
+        let wish = Wish { holder, span, ids: self.ids, ..Wish::new(&self.ask, Kind::Pick, &program) };
+        let granted = wait::until_granted(&wish, &signals, &voice)?;
+
+        let variables = Variables::for_grant(&granted, self.ids, self.export, &signals)?;
+        if self.ids == Ids::Index && !self.export && !granted.snapshot.is_one_model() {
+            voice.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
+        }
+        voice.say(&grant::line("picked", &granted));
+        view::print(&match self.export {
+            true => variables
+                .0
+                .iter()
+                .map(|(name, value)| format!("export {name}='{}'\n", value.replace('\'', r"'\''")))
+                .join(""),
+            false => format!("{}\n", variables.get(MASK).unwrap_or_default()),
+        })?;
+        if let Some(holder) = holder {
+            vouch_for(holder, granted.id, &signals)?;
+        }
+        granted.claim.leave();
+        Ok(())
+    }
+}
+
+/// Leaves a helper to keep the claim locked for the holder, which other PID namespaces cannot see.
+fn vouch_for(holder: Identity, claim: Id, signals: &Signals) -> Result<()> {
+    let path = Ledger::path();
+    let mut helper = Helper::start_orphan(c"gpurun-pick", |channel| {
+        let _ = std::env::set_current_dir("/");
+        let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.marks(claim));
+        lock.iter().for_each(|lock| lock.vouch());
+        channel.send(&());
+        holder.outlive(Moment::NEVER);
+    })?;
+    helper.channel.receive::<()>(signals, Moment::after(Duration::from_secs(5)))?;
+    helper.let_go();
+    Ok(())
+}

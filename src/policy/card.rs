@@ -1,0 +1,184 @@
+//! One GPU's books: who uses its memory, and who has been promised more.
+//!
+//! A claim commits the larger of its promise and what it really takes, so nothing counts twice.
+//! Claims that draw on another commit within it.
+
+use super::{Scene, Who};
+use crate::gpu::{Gpu, Role};
+use crate::ledger::format::{Id, Kind, Place};
+use crate::units::{Mib, Moment};
+
+/// A claim's presence on one GPU.
+#[derive(Clone, Debug)]
+pub struct Tenant {
+    pub id: Id,
+    pub who: Who,
+    pub user: u32,
+    pub kind: Kind,
+    pub parent: Option<Id>,
+    pub place: Place,
+    pub granted: Moment,
+    pub promise: Mib,
+    pub whole: bool,
+    /// Allocated by its own processes.
+    pub used: Mib,
+    /// Allocated by its keeper.
+    pub held: Mib,
+    pub has_reached_cuda: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Sums {
+    /// The parent's position, if it is on this card.
+    parent: Option<usize>,
+    children: Mib,
+    commitment: Mib,
+}
+
+#[derive(Clone, Debug)]
+pub struct Card<'a> {
+    pub gpu: &'a Gpu,
+    /// Oldest first, so parents precede their children.
+    tenants: Vec<Tenant>,
+    sums: Vec<Sums>,
+    /// In use by no claim.
+    pub strangers: Mib,
+    /// The part of `strangers` that graphics processes explain.
+    pub graphics: Mib,
+    /// The largest compute process that belongs to no claim.
+    pub occupant: Option<(u32, Mib)>,
+    /// For each listed process, its claim.
+    pub attributed: Vec<Option<Id>>,
+}
+
+impl<'a> Card<'a> {
+    pub fn new(gpu: &'a Gpu, scene: &Scene<'_>) -> Self {
+        let mut keepers = Vec::new();
+        let mut tenants = Vec::new();
+        for (position, claim) in scene.entries.claims.iter().enumerate() {
+            let Some((share, kept)) = claim.share_of(&gpu.uuid) else { continue };
+            keepers.push(kept.keeper.filter(|_| scene.snapshot.pids_are_ours));
+            tenants.push(Tenant {
+                id: claim.id,
+                who: Who::Claim(position),
+                user: claim.user,
+                kind: claim.record.kind,
+                parent: share.parent,
+                place: claim.record.place,
+                granted: claim.record.granted,
+                promise: share.mib,
+                whole: share.whole,
+                used: Mib::ZERO,
+                held: kept.held,
+                has_reached_cuda: false,
+            });
+        }
+        let mut card = Self {
+            gpu,
+            tenants,
+            sums: Vec::new(),
+            strangers: Mib::ZERO,
+            graphics: Mib::ZERO,
+            occupant: None,
+            attributed: Vec::new(),
+        };
+        for process in gpu.listed() {
+            let used = process.used.unwrap_or_default();
+            let owners = scene.owners.get(&process.pid).map_or(&[][..], Vec::as_slice);
+            let owner = owners.iter().find_map(|&id| card.position(id));
+            let keeper = keepers.iter().position(|&keeper| keeper == Some(process.pid));
+            card.attributed.push(keeper.or(owner).map(|tenant| card.tenants[tenant].id));
+            match (keeper, owner) {
+                (Some(tenant), _) => card.tenants[tenant].held = card.tenants[tenant].held.max(used),
+                (None, Some(tenant)) => {
+                    card.tenants[tenant].used = card.tenants[tenant].used + used;
+                    card.tenants.iter_mut().filter(|t| owners.contains(&t.id)).for_each(|t| t.has_reached_cuda = true);
+                }
+                (None, None) => card.note_stranger(process.pid, process.role, used),
+            }
+        }
+        // The readings are not of one instant. Whatever any of them shows as taken, is.
+        let claimed: Mib = card.tenants.iter().map(|tenant| tenant.used + tenant.held).sum();
+        card.strangers = card.strangers.max(gpu.memory.used() - claimed);
+        card.add_up();
+        card
+    }
+
+    fn note_stranger(&mut self, pid: u32, role: Role, used: Mib) {
+        self.strangers = self.strangers + used;
+        match role {
+            Role::Graphics => self.graphics = self.graphics + used,
+            Role::Compute if self.occupant.is_none_or(|(_, largest)| used > largest) => {
+                self.occupant = Some((pid, used))
+            }
+            Role::Compute | Role::MpsServer => {}
+        }
+    }
+
+    fn add_up(&mut self) {
+        self.sums = vec![Sums::default(); self.tenants.len()];
+        for (position, tenant) in self.tenants.iter().enumerate().rev() {
+            let is_parent = |other: &Tenant| Some(other.id) == tenant.parent && other.user == tenant.user;
+            let parent = tenant.parent.and_then(|_| self.tenants[..position].iter().position(is_parent));
+            let commitment = tenant.promise.max(tenant.held).max(tenant.used + self.sums[position].children);
+            self.sums[position] = Sums { parent, commitment, ..self.sums[position] };
+            if let Some(parent) = parent {
+                self.sums[parent].children = self.sums[parent].children + commitment;
+            }
+        }
+    }
+
+    pub fn tenants(&self) -> &[Tenant] {
+        &self.tenants
+    }
+
+    pub fn position(&self, id: Id) -> Option<usize> {
+        self.tenants.iter().position(|tenant| tenant.id == id)
+    }
+
+    pub fn parent(&self, tenant: usize) -> Option<usize> {
+        self.sums[tenant].parent
+    }
+
+    pub fn commitment(&self, tenant: usize) -> Mib {
+        self.sums[tenant].commitment
+    }
+
+    /// Drawn from a running job, so no concern of anyone outside that job.
+    pub fn is_nested(&self, tenant: usize) -> bool {
+        self.parent(tenant).is_some_and(|parent| self.tenants[parent].kind != Kind::Reservation)
+    }
+
+    /// What a tenant has neither used nor passed on to its children.
+    pub fn unspent(&self, tenant: usize) -> Mib {
+        self.commitment(tenant) - self.tenants[tenant].used - self.sums[tenant].children
+    }
+
+    /// Free memory that is promised to nobody, once `given_back` is.
+    pub fn room(&self, given_back: Mib) -> Mib {
+        let committed: Mib = self.sums.iter().filter(|sums| sums.parent.is_none()).map(|sums| sums.commitment).sum();
+        self.gpu.memory.usable() - self.strangers - (committed - given_back)
+    }
+
+    /// What a newcomer could be promised.
+    pub fn available(&self) -> Mib {
+        let is_taken = (0..self.tenants.len()).any(|tenant| self.tenants[tenant].whole && !self.is_nested(tenant));
+        let is_occupied = self.gpu.is_single_process && self.occupant.is_some();
+        if is_taken || is_occupied || self.gpu.fault.is_some() { Mib::ZERO } else { self.room(Mib::ZERO) }
+    }
+
+    pub fn admit(&mut self, tenant: Tenant) {
+        self.tenants.push(tenant);
+        self.add_up();
+    }
+
+    /// The card as it would be had these tenants ended; `None` if there are none such.
+    pub fn without(&self, leaves: impl Fn(&Tenant) -> bool) -> Option<Self> {
+        self.tenants.iter().any(&leaves).then(|| {
+            let mut card = self.clone();
+            card.tenants.retain(|tenant| !leaves(tenant));
+            card.add_up();
+            card
+        })
+    }
+}

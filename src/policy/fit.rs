@@ -1,0 +1,131 @@
+//! Whether one GPU meets one request now, and if not, what is in the way.
+
+use std::time::Duration;
+
+use super::card::{Card, Tenant};
+use super::{Obstacle, Who};
+use crate::ledger::format::{Id, Kind};
+use crate::request::Request;
+use crate::units::{Mib, Moment};
+
+/// For this long after its claim, a job that is not on the GPU yet is expected to load it.
+const START_UP: Duration = Duration::from_secs(60);
+/// Unexplained memory from which a card is not idle.
+const IDLE_BELOW: Mib = Mib::GIB;
+/// The driver's own bookkeeping for contexts and keepers, which no process is listed with. It must
+/// not keep a job from memory that its parent or reservation was promised.
+const OVERHEAD: Mib = Mib(64);
+
+#[derive(Clone, Copy)]
+pub struct Asker<'a> {
+    pub request: &'a Request,
+    pub user: u32,
+    /// The live claim that it draws on.
+    pub parent: Option<Id>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub available: Mib,
+    pub needed: Mib,
+    pub is_idle: bool,
+    pub whole: bool,
+    pub parent: Option<Id>,
+    /// It lies within the asker's own reservation, so it takes nothing from anyone in the queue.
+    pub is_reserved: bool,
+}
+
+pub fn offer(card: &Card<'_>, asker: Asker<'_>, now: Moment) -> Result<Offer, Obstacle> {
+    if card.gpu.fault.is_some() {
+        return Err(Obstacle::Fault);
+    }
+    let tenants = card.tenants();
+    let source = match asker.parent {
+        Some(parent) => Some(card.position(parent).ok_or(Obstacle::OutsideParent)?),
+        None => own_reservation(card, asker),
+    };
+    let is_nested = asker.parent.is_some();
+    // Those whom the asker would have to share with: its siblings, or everyone but other jobs' children.
+    let rivals = || {
+        (0..tenants.len())
+            .filter(|&t| if is_nested { card.parent(t) == source } else { Some(t) != source && !card.is_nested(t) })
+    };
+    let largest_rival = rivals().max_by_key(|&t| card.commitment(t));
+
+    if let Some(owner) = rivals().find(|&t| tenants[t].whole) {
+        return Err(Obstacle::Claimed(tenants[owner].who));
+    }
+    let whole = asker.request.wants_idle() || card.gpu.is_single_process;
+    let unidle = match largest_rival {
+        Some(rival) => Some(Obstacle::Claimed(tenants[rival].who)),
+        None if is_nested => None,
+        None => strangers_presence(card),
+    };
+    if let Some(obstacle) = unidle.filter(|_| whole) {
+        return Err(obstacle);
+    }
+
+    let unspent = source.map_or(Mib::ZERO, |source| card.unspent(source));
+    let room = card.room(unspent);
+    let available = match source {
+        Some(source) if is_nested && tenants[source].whole && tenants[source].parent.is_none() => {
+            room.max(unspent.min(room + OVERHEAD))
+        }
+        _ if is_nested => unspent.min(room + OVERHEAD),
+        _ => room.max(unspent.min(room + OVERHEAD)),
+    };
+    let needed = asker.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
+    if available < needed {
+        let tenant = largest_rival.or(source.filter(|_| is_nested)).map(|t| (tenants[t].who, card.commitment(t)));
+        let stranger =
+            card.occupant.filter(|_| !is_nested || room < unspent).map(|(pid, used)| (Who::Process(pid), used));
+        let largest = tenant.into_iter().chain(stranger).max_by_key(|&(_, amount)| amount).map(|(who, _)| who);
+        return Err(Obstacle::Short { available, needed, largest });
+    }
+
+    let reservation = source.filter(|_| !is_nested).map(|source| &tenants[source]);
+    // On an otherwise idle card, the only load is the reservation's own keep-warm kernel.
+    if let Some(most) = asker.request.max_util.filter(|_| reservation.is_none() || unidle.is_some()) {
+        let is_starting = |tenant: &&Tenant| {
+            tenant.kind != Kind::Reservation && !tenant.has_reached_cuda && now < tenant.granted + START_UP
+        };
+        if let Some(starting) = rivals().map(|t| &tenants[t]).find(is_starting) {
+            return Err(Obstacle::Starting(starting.who));
+        }
+        match card.gpu.load {
+            None => return Err(Obstacle::LoadUnknown),
+            Some(load) if load > most => return Err(Obstacle::Loaded { load, most }),
+            Some(_) => {}
+        }
+    }
+    Ok(Offer {
+        available,
+        needed,
+        is_idle: unidle.is_none(),
+        whole,
+        parent: source.map(|source| tenants[source].id),
+        is_reserved: reservation.is_some_and(|reservation| reservation.whole || (!whole && needed <= unspent)),
+    })
+}
+
+fn own_reservation(card: &Card<'_>, asker: Asker<'_>) -> Option<usize> {
+    let is_ours =
+        |tenant: &Tenant| tenant.kind == Kind::Reservation && tenant.user == asker.user && !asker.request.reserve;
+    (0..card.tenants().len())
+        .filter(|&t| is_ours(&card.tenants()[t]) && !card.is_nested(t))
+        .max_by_key(|&t| card.unspent(t))
+}
+
+fn strangers_presence(card: &Card<'_>) -> Option<Obstacle> {
+    let unexplained = card.strangers - card.graphics;
+    match card.occupant {
+        Some((pid, _)) => Some(Obstacle::Busy(Who::Process(pid))),
+        None if unexplained >= IDLE_BELOW && !card.gpu.memory.is_unified => Some(Obstacle::Unexplained(unexplained)),
+        None => None,
+    }
+}
+
+/// No claim, no compute process, and little memory that nothing explains.
+pub fn is_idle(card: &Card<'_>) -> bool {
+    card.gpu.fault.is_none() && card.tenants().is_empty() && strangers_presence(card).is_none()
+}

@@ -1,0 +1,76 @@
+//! Requests that no amount of waiting can meet.
+
+use crate::gpu::{Gpu, Snapshot, Uuid};
+use crate::ledger::Claim;
+use crate::request::{Request, Size};
+use crate::units::Mib;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Never {
+    TooFew {
+        present: usize,
+        needed: usize,
+    },
+    /// These GPUs' faults leave too few.
+    Faulty {
+        faulty: Vec<usize>,
+        healthy: usize,
+        needed: usize,
+    },
+    TooLarge {
+        size: Size,
+        largest: Mib,
+        fitting: usize,
+        needed: usize,
+    },
+    LoadUnknown {
+        gpu: usize,
+    },
+    /// `--exclusive` inside a job that shares its GPUs.
+    ParentIsShared,
+}
+
+/// The fewest and the most GPUs that a request takes. One that cannot be seen from here counts as healthy.
+pub fn bounds(request: &Request, allowed: &[Uuid], snapshot: &Snapshot) -> (usize, usize) {
+    let faulty = snapshot.gpus.iter().filter(|gpu| gpu.fault.is_some() && allowed.contains(&gpu.uuid)).count();
+    request.count.bounds(allowed.len().saturating_sub(faulty))
+}
+
+pub fn check(request: &Request, allowed: &[Uuid], parent: Option<&Claim>, snapshot: &Snapshot) -> Result<(), Never> {
+    let (needed, _) = bounds(request, allowed, snapshot);
+    let present: Vec<(usize, &Gpu)> =
+        snapshot.gpus.iter().enumerate().filter(|(_, gpu)| allowed.contains(&gpu.uuid)).collect();
+    if present.len() < needed {
+        return Err(Never::TooFew { present: present.len(), needed });
+    }
+    let (mut able, faulty): (Vec<_>, Vec<_>) = present.into_iter().partition(|(_, gpu)| gpu.fault.is_none());
+    if able.len() < needed {
+        return Err(Never::Faulty {
+            faulty: faulty.iter().map(|&(position, _)| position).collect(),
+            healthy: able.len(),
+            needed,
+        });
+    }
+    let share = |gpu: &Gpu| parent.and_then(|parent| parent.share_of(&gpu.uuid)).map(|(share, _)| share);
+    if request.exclusive {
+        able.retain(|(_, gpu)| share(gpu).is_none_or(|share| share.whole));
+        if able.len() < needed {
+            return Err(Never::ParentIsShared);
+        }
+    }
+    if let Some(size) = request.min_free {
+        let capacity = |gpu: &Gpu| match share(gpu) {
+            Some(share) if share.whole && share.parent.is_none() => share.mib.max(gpu.capacity()),
+            Some(share) => share.mib,
+            None => gpu.capacity(),
+        };
+        let largest = able.iter().map(|(_, gpu)| capacity(gpu)).max().unwrap_or_default();
+        able.retain(|(_, gpu)| size.on(gpu.memory.total) <= capacity(gpu));
+        if able.len() < needed {
+            return Err(Never::TooLarge { size, largest, fitting: able.len(), needed });
+        }
+    }
+    let unknown: Vec<usize> =
+        able.iter().filter(|(_, gpu)| request.max_util.is_some() && gpu.load.is_none()).map(|&(p, _)| p).collect();
+    if able.len() - unknown.len() < needed { Err(Never::LoadUnknown { gpu: unknown[0] }) } else { Ok(()) }
+}

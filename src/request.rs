@@ -1,0 +1,151 @@
+//! What a launch asks for, validated. `Request` is the part that other waiters read in the ledger.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::units::Mib;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Size {
+    Mib(Mib),
+    /// Millionths of the card's total.
+    Millionths(u32),
+}
+
+impl Size {
+    pub fn on(self, total: Mib) -> Mib {
+        match self {
+            Self::Mib(amount) => amount,
+            Self::Millionths(share) => Mib((total.0.saturating_mul(share.into()) / 1_000_000).max(1)),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mib(amount) => amount.fmt(f),
+            Self::Millionths(share) => write!(f, "{}%", f64::from(*share) / 10_000.0),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Count {
+    Between(usize, usize),
+    All,
+}
+
+impl Default for Count {
+    fn default() -> Self {
+        Self::Between(1, 1)
+    }
+}
+
+impl Count {
+    /// The fewest and the most GPUs to take, where `usable` ones exist.
+    pub fn bounds(self, usable: usize) -> (usize, usize) {
+        let (least, most) = match self {
+            Self::Between(least, most) => (least, most),
+            Self::All => (usable, usable),
+        };
+        (least.max(1), most.max(least).max(1))
+    }
+
+    pub fn is_several(self) -> bool {
+        self != Self::default()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub min_free: Option<Size>,
+    pub up_to: Option<Size>,
+    pub exclusive: bool,
+    pub count: Count,
+    pub max_util: Option<u32>,
+    pub pack: bool,
+    /// Take GPUs one by one as they come free.
+    pub gather: bool,
+    /// From `gpurun hold`, which never takes over another reservation.
+    pub reserve: bool,
+}
+
+impl Request {
+    pub fn wants_idle(&self) -> bool {
+        self.exclusive || self.min_free.is_none()
+    }
+}
+
+/// One entry of `--only` or `--exclude`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selector {
+    Indices(RangeInclusive<u32>),
+    /// In lower case, with or without `gpu-` or `mig-`.
+    Prefix(String),
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Indices(range) if range.start() == range.end() => write!(f, "{}", range.start()),
+            Self::Indices(range) => write!(f, "{}-{}", range.start(), range.end()),
+            Self::Prefix(prefix) => f.write_str(&prefix.replace("gpu-", "GPU-").replace("mig-", "MIG-")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub only: Vec<Selector>,
+    /// `--only` was typed, not taken from the environment.
+    pub only_is_explicit: bool,
+    pub exclude: Vec<Selector>,
+    pub model: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HoldMode {
+    UntilExec,
+    BetweenSteps,
+    /// Also stands for any mode of a later version.
+    #[serde(other)]
+    #[value(help = None::<&str>)]
+    UntilCuda,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Ids {
+    #[default]
+    Auto,
+    Index,
+    Uuid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verbosity {
+    Quiet,
+    Normal,
+    Verbose,
+}
+
+/// Everything that a launch, `hold` and `pick` have in common.
+#[derive(Clone, Debug)]
+pub struct Ask {
+    pub request: Request,
+    pub filter: Filter,
+    pub stable_for: Duration,
+    /// Zero means one look and no waiting.
+    pub timeout: Option<Duration>,
+    pub interval: Option<Duration>,
+    pub name: Option<String>,
+    pub verbosity: Verbosity,
+}

@@ -1,0 +1,217 @@
+//! Forked helper processes, and the messages to and from them.
+//!
+//! Whatever may hang, start threads or keep memory for life (NVML, CUDA, name services) runs in a
+//! helper. So the process that becomes the job stays small, has one thread, and can always give up.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::process::in_pid_namespace;
+use super::signals::{Signals, Unstoppable, first_ready};
+use crate::error::{Error, Result};
+use crate::units::Moment;
+
+pub enum Reply<T> {
+    Got(T),
+    Late,
+    /// The other side has ended.
+    Gone,
+}
+
+/// One end of a conversation in lines of JSON.
+pub struct Channel {
+    socket: UnixStream,
+    unread: Vec<u8>,
+}
+
+impl Channel {
+    /// A failure shows as `Gone` at the next receive.
+    pub fn send(&self, message: &impl Serialize) {
+        if let Ok(mut line) = serde_json::to_vec(message) {
+            line.push(b'\n');
+            let _ = io::Write::write_all(&mut &self.socket, &line);
+        }
+    }
+
+    /// For the main process, where a signal ends the wait.
+    pub fn receive<T: DeserializeOwned>(&mut self, signals: &Signals, until: Moment) -> Result<Reply<T>> {
+        self.receive_by(|fd| Ok(signals.sleep(&[fd], until)?.is_some()))
+    }
+
+    /// For helpers.
+    pub fn listen<T: DeserializeOwned>(&mut self, until: Moment) -> Reply<T> {
+        self.receive_by(|fd| Ok(first_ready(&[fd], until).is_some())).unwrap_or(Reply::Gone)
+    }
+
+    fn receive_by<T: DeserializeOwned>(
+        &mut self,
+        is_ready: impl Fn(BorrowedFd<'_>) -> Result<bool>,
+    ) -> Result<Reply<T>> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let message = serde_json::from_slice(&self.unread[..end]);
+                self.unread.drain(..=end);
+                return Ok(message.map_or(Reply::Gone, Reply::Got));
+            }
+            if !is_ready(self.socket.as_fd())? {
+                return Ok(Reply::Late);
+            }
+            let mut block = [0; 8192];
+            match self.socket.read(&mut block) {
+                Ok(0) | Err(_) => return Ok(Reply::Gone),
+                Ok(length) => self.unread.extend_from_slice(&block[..length]),
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// A helper that is killed when this is dropped, unless it was let go.
+pub struct Helper {
+    pub channel: Channel,
+    pid: Option<Pid>,
+    is_child: bool,
+}
+
+impl Helper {
+    /// Starts a helper that ends before the exec.
+    ///
+    /// An orphan can be left to shut the driver down while the job starts, which saves
+    /// milliseconds. In a container nothing may reap it, so there it is our child and we wait.
+    pub fn start(title: &CStr, work: impl FnOnce(Channel)) -> Result<Self> {
+        let orphans_return = in_pid_namespace() || nix::sys::prctl::get_child_subreaper().unwrap_or(false);
+        Self::spawn(title, orphans_return, work)
+    }
+
+    /// Starts a helper that may outlast the exec, and so must not be a child of the job.
+    pub fn start_orphan(title: &CStr, work: impl FnOnce(Channel)) -> Result<Self> {
+        Self::spawn(title, false, work)
+    }
+
+    fn spawn(title: &CStr, is_child: bool, work: impl FnOnce(Channel)) -> Result<Self> {
+        let failed = |cause: io::Error| {
+            Error::failed(format!("cannot start a helper process: {cause}")).hint("check `ulimit -u` and `ulimit -n`")
+        };
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let _unstoppable = Unstoppable::begin();
+        // SAFETY: the main process has one thread, so the child may go on running any code.
+        match unsafe { fork() }.map_err(|cause| failed(cause.into()))? {
+            ForkResult::Child => become_helper(title, theirs, is_child, work),
+            ForkResult::Parent { child } => {
+                drop(theirs);
+                let mut pid = [0; 4];
+                if !is_child {
+                    let _ = waitpid(child, None);
+                    (&ours).read_exact(&mut pid).map_err(failed)?;
+                }
+                let pid = if is_child { child } else { Pid::from_raw(i32::from_ne_bytes(pid)) };
+                Ok(Self { channel: Channel { socket: ours, unread: Vec::new() }, pid: Some(pid), is_child })
+            }
+        }
+    }
+
+    /// Leaves the helper to end by itself.
+    pub fn let_go(mut self) {
+        self.pid = None;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let mut socket = [nix::poll::PollFd::new(self.channel.as_fd(), nix::poll::PollFlags::empty())];
+        nix::poll::poll(&mut socket, 0_u8).is_ok_and(|ready| ready > 0)
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let Some(pid) = self.pid else { return };
+        // Once its end of the socket has closed, the PID may be another process's.
+        if !self.has_ended() {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+        // One that is stuck in the driver is left behind rather than waited for.
+        let patience = Moment::after(Duration::from_millis(250));
+        while self.is_child
+            && waitpid(pid, Some(WaitPidFlag::WNOHANG)).is_ok_and(|status| status.pid().is_none())
+            && !patience.has_passed()
+        {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+/// Runs `work` in a helper and returns its answer.
+pub fn ask<T: Serialize + DeserializeOwned>(
+    signals: &Signals,
+    until: Moment,
+    work: impl FnOnce() -> T,
+) -> Result<Reply<T>> {
+    Helper::start(c"gpurun-helper", |channel| channel.send(&work()))?.channel.receive(signals, until)
+}
+
+/// Ends a helper at once, from any thread, without running the exit handlers of loaded libraries.
+pub fn exit() -> ! {
+    signal_hook::low_level::exit(0)
+}
+
+fn become_helper(title: &CStr, socket: UnixStream, is_child: bool, work: impl FnOnce(Channel)) -> ! {
+    // Its own session keeps the terminal's Ctrl-C and Ctrl-Z away.
+    let _ = setsid();
+    // SAFETY: this copy of the process still has one thread.
+    if !is_child && !matches!(unsafe { fork() }, Ok(ForkResult::Child)) {
+        exit();
+    }
+    if !is_child {
+        let _ = io::Write::write_all(&mut &socket, &std::process::id().to_ne_bytes());
+    }
+    keep_only(socket.as_raw_fd());
+    super::startup::set_title(title);
+    // Ignoring first discards a signal that was meant for the main process's group.
+    for each in Signal::iterator() {
+        // SAFETY: neither action is a handler.
+        unsafe {
+            let _ = signal(each, SigHandler::SigIgn);
+            if each != Signal::SIGPIPE {
+                let _ = signal(each, SigHandler::SigDfl);
+            }
+        }
+    }
+    let _ = SigSet::empty().thread_set_mask();
+    let _ = catch_unwind(AssertUnwindSafe(|| work(Channel { socket, unread: Vec::new() })));
+    exit()
+}
+
+/// Closes every inherited descriptor, so that the helper keeps none of the job's pipes open.
+fn keep_only(kept: RawFd) {
+    // SAFETY: the helper never returns to the code that owns these descriptors.
+    unsafe {
+        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+        for stream in 0..3 {
+            libc::dup2(null, stream);
+        }
+        let close_range =
+            |first: RawFd, last: RawFd| first > last || libc::syscall(libc::SYS_close_range, first, last, 0) == 0;
+        if !(close_range(3, kept - 1) && close_range(kept + 1, RawFd::MAX)) {
+            let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+            let open: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+            for fd in open.into_iter().filter(|&fd| fd > 2 && fd != kept) {
+                libc::close(fd);
+            }
+        }
+    }
+}

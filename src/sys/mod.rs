@@ -1,0 +1,7 @@
+//! Linux, wrapped in safe functions. Knows nothing of GPUs or the ledger.
+
+pub mod helper;
+pub mod lock;
+pub mod process;
+pub mod signals;
+pub mod startup;

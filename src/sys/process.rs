@@ -1,0 +1,177 @@
+//! What can be learnt about a process, also under `hidepid` and on kernels without pidfds.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::signals::first_ready;
+use crate::units::Moment;
+
+/// The kernel's fixed inode number for the machine's first PID namespace.
+const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+/// Names one process for good, where a PID alone may be reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: u32,
+    /// Inode of the PID namespace that `pid` belongs to.
+    pub namespace: u64,
+    /// Start time in clock ticks since boot.
+    pub started: Option<u64>,
+    /// Inode of its pidfd: unique since Linux 6.9, and readable under `hidepid`.
+    pub pidfd: Option<u64>,
+}
+
+impl Identity {
+    pub fn of(pid: u32) -> Self {
+        Self {
+            pid,
+            namespace: namespace("pid"),
+            started: stat(pid).map(|stat| stat.started),
+            pidfd: pidfd(pid).ok().as_ref().and_then(inode),
+        }
+    }
+
+    pub fn is_in_our_namespace(&self) -> bool {
+        static OURS: OnceLock<u64> = OnceLock::new();
+        self.namespace == *OURS.get_or_init(|| namespace("pid"))
+    }
+
+    /// A zombie is dead. Where nothing tells this process from a later one with its PID, it lives.
+    pub fn is_alive(&self) -> bool {
+        let differ = |then: Option<u64>, now: Option<u64>| then.zip(now).is_some_and(|(a, b)| a != b);
+        let Some(pid) = i32::try_from(self.pid).ok().filter(|&pid| pid > 0) else { return false };
+        match pidfd(self.pid) {
+            Err(Errno::ESRCH) => return false,
+            Ok(fd) if first_ready(&[fd.as_fd()], Moment(0)).is_some() || differ(self.pidfd, inode(&fd)) => {
+                return false;
+            }
+            _ => {}
+        }
+        match stat(self.pid) {
+            Some(stat) => !stat.is_zombie && !differ(self.started, Some(stat.started)),
+            None => kill(Pid::from_raw(pid), None) != Err(Errno::ESRCH),
+        }
+    }
+
+    /// Blocks until the process has ended or it is `until`.
+    pub fn outlive(&self, until: Moment) {
+        let exit = pidfd(self.pid).ok();
+        while self.is_alive() && !until.has_passed() {
+            match &exit {
+                Some(fd) => first_ready(&[fd.as_fd()], until),
+                None => first_ready(&[], until.min(Moment::after(Duration::from_millis(20)))),
+            };
+        }
+    }
+}
+
+/// A descriptor that becomes readable when the process has ended. Needs Linux 5.3.
+pub fn pidfd(pid: u32) -> nix::Result<OwnedFd> {
+    // SAFETY: the call takes two integers and returns a new descriptor that nothing else owns.
+    unsafe { Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0)).map(|fd| OwnedFd::from_raw_fd(fd as i32)) }
+}
+
+fn inode(fd: &OwnedFd) -> Option<u64> {
+    nix::sys::stat::fstat(fd).ok().map(|stat| stat.st_ino)
+}
+
+/// The inode of one of our namespaces, or 0 where the kernel has none.
+pub fn namespace(kind: &str) -> u64 {
+    fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |meta| meta.ino())
+}
+
+pub fn in_pid_namespace() -> bool {
+    !matches!(namespace("pid"), 0 | FIRST_NAMESPACE)
+}
+
+pub fn boot_id() -> &'static str {
+    static BOOT: OnceLock<String> = OnceLock::new();
+    BOOT.get_or_init(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned())
+}
+
+pub fn our_uid() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
+fn read(pid: u32, file: &str, most: u64) -> Option<Vec<u8>> {
+    // After `unshare --pid` without a new /proc, the numbers there are another namespace's.
+    static PROC_IS_OURS: OnceLock<bool> = OnceLock::new();
+    let ours = || fs::read_link("/proc/self").is_ok_and(|link| link.to_str() == Some(&std::process::id().to_string()));
+    if !*PROC_IS_OURS.get_or_init(ours) {
+        return None;
+    }
+    let mut content = Vec::with_capacity(2048);
+    File::open(format!("/proc/{pid}/{file}")).ok()?.take(most).read_to_end(&mut content).ok()?;
+    Some(content)
+}
+
+struct Stat {
+    name: String,
+    parent: u32,
+    started: u64,
+    is_zombie: bool,
+}
+
+fn stat(pid: u32) -> Option<Stat> {
+    let content = read(pid, "stat", 4096)?;
+    let text = String::from_utf8_lossy(&content);
+    let (head, tail) = text.rsplit_once(')')?;
+    let fields: Vec<&str> = tail.split_whitespace().collect();
+    Some(Stat {
+        name: head.split_once('(')?.1.to_owned(),
+        parent: fields.get(1)?.parse().ok()?,
+        started: fields.get(19)?.parse().ok()?,
+        // A first thread that has exited shows as a zombie while the others still run.
+        is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
+    })
+}
+
+/// Untrusted text.
+pub fn name(pid: u32) -> Option<String> {
+    stat(pid).map(|stat| stat.name)
+}
+
+/// `pid`, its parent, and so on upwards, as far as they can be seen.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    let mut last: Option<u32> = None;
+    std::iter::from_fn(move || {
+        last = Some(match last {
+            None => pid,
+            Some(child) => stat(child)?.parent,
+        });
+        last.filter(|&pid| pid > 0)
+    })
+    .take(128)
+}
+
+pub struct Owner {
+    pub uid: u32,
+    /// It runs in a PID namespace below ours.
+    pub in_container: bool,
+}
+
+pub fn owner(pid: u32) -> Option<Owner> {
+    let content = read(pid, "status", 1 << 16)?;
+    let text = String::from_utf8_lossy(&content);
+    let values = |key: &str| text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("").split_whitespace();
+    Some(Owner { uid: values("Uid:").next()?.parse().ok()?, in_container: values("NSpid:").count() > 1 })
+}
+
+/// A variable that the process was started with. Readable for our own user's processes only.
+pub fn started_with(pid: u32, name: &str) -> Option<String> {
+    let environment = read(pid, "environ", 1 << 20)?;
+    let value = environment
+        .split(|&byte| byte == 0)
+        .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    String::from_utf8(value.to_vec()).ok()
+}

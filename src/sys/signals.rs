@@ -1,0 +1,129 @@
+//! Sleeping until something happens, with fatal signals turned into errors.
+//!
+//! Signals are blocked and read from a descriptor. No handler is installed, since a handler would
+//! erase an inherited "ignore" and so break `nohup`.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use crate::error::{Error, Kind, Result};
+use crate::units::Moment;
+
+const FATAL: [Signal; 8] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGXCPU,
+];
+
+/// Raised by our own writes and helpers. They must neither end us nor stay pending for the job.
+const SELF_INFLICTED: [Signal; 3] = [Signal::SIGPIPE, Signal::SIGXFSZ, Signal::SIGCHLD];
+
+/// While this lives, a fatal signal makes `sleep` fail instead of ending the process.
+pub struct Signals {
+    inherited_mask: SigSet,
+    fatal: SignalFd,
+    caught: Cell<Option<Signal>>,
+}
+
+impl Signals {
+    pub fn catch() -> Result<Self> {
+        let catch = || -> nix::Result<Self> {
+            let inherited_mask = SigSet::thread_get_mask()?;
+            let fatal: SigSet = FATAL.into_iter().filter(|&s| !inherited_mask.contains(s) && !is_ignored(s)).collect();
+            let descriptor = SignalFd::with_flags(&fatal, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+            (fatal | SELF_INFLICTED.into_iter().collect::<SigSet>()).thread_block()?;
+            Ok(Self { inherited_mask, fatal: descriptor, caught: Cell::new(None) })
+        };
+        catch().map_err(|cause| Error::failed(format!("cannot watch for signals: {}", cause.desc())))
+    }
+
+    /// Once a signal has come, this and `sleep` keep failing, so that no caller can swallow it.
+    pub fn check(&self) -> Result<()> {
+        let pending = || Signal::try_from(self.fatal.read_signal().ok()??.ssi_signo as i32).ok();
+        self.caught.set(self.caught.get().or_else(pending));
+        match self.caught.get() {
+            Some(signal) => Err(Error::new(Kind::Signal(signal), signal.as_str())),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the position of a source that is ready, or `None` once it is `until`.
+    pub fn sleep(&self, sources: &[BorrowedFd<'_>], until: Moment) -> Result<Option<usize>> {
+        let all: Vec<BorrowedFd<'_>> = std::iter::once(self.fatal.as_fd()).chain(sources.iter().copied()).collect();
+        if self.caught.get().is_some() {
+            self.check()?;
+        }
+        loop {
+            match first_ready(&all, until) {
+                Some(0) => self.check()?,
+                ready => return Ok(ready.map(|position| position - 1)),
+            }
+        }
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        let ours: SigSet = SELF_INFLICTED.into_iter().collect();
+        if let Ok(pending) = SignalFd::with_flags(&ours, SfdFlags::SFD_NONBLOCK) {
+            while let Ok(Some(_)) = pending.read_signal() {}
+        }
+        let _ = self.inherited_mask.thread_set_mask();
+    }
+}
+
+/// Like `Signals::sleep`, for helpers, which have nothing to give back.
+pub fn first_ready(sources: &[BorrowedFd<'_>], until: Moment) -> Option<usize> {
+    let mut polled: Vec<PollFd<'_>> = sources.iter().map(|&fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    loop {
+        // The kernel restarts a stopped poll with the time that was left. Short spans bound the overrun.
+        let span = (until - Moment::now()).min(std::time::Duration::from_secs(2));
+        if ppoll(&mut polled, Some(span.into()), None).is_ok_and(|ready| ready > 0) {
+            return polled.iter().position(|fd| fd.any().unwrap_or(true));
+        }
+        if until.has_passed() {
+            return None;
+        }
+    }
+}
+
+/// Puts off Ctrl-Z for as long as it lives.
+pub struct Unstoppable(Option<SigSet>);
+
+impl Unstoppable {
+    pub fn begin() -> Self {
+        let stops: SigSet = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU].into_iter().collect();
+        Self(stops.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
+    }
+}
+
+impl Drop for Unstoppable {
+    fn drop(&mut self) {
+        if let Some(mask) = self.0 {
+            let _ = mask.thread_set_mask();
+        }
+    }
+}
+
+/// Ends the process by `signal`. Returns only in PID 1, which default actions do not affect.
+pub fn die_by(signal: Signal) {
+    let _ = raise(signal);
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: with a null new action the call only fills in `current`, for which zeroes are valid.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
+}

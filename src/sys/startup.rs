@@ -1,0 +1,70 @@
+//! The process's own image: standard streams, title and environment.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_int};
+use std::os::fd::IntoRawFd;
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
+
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+
+static TITLE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
+static TITLE_ROOM: AtomicUsize = AtomicUsize::new(0);
+
+/// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
+/// any code here could see how they were, and the job would inherit both changes.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+extern "C" fn main(argc: c_int, argv: *const *mut c_char) -> c_int {
+    if argc > 0 {
+        // SAFETY: the kernel passes `argc` strings that lie end to end and live as long as we do.
+        unsafe {
+            let (first, last) = (*argv, *argv.add(argc as usize - 1));
+            TITLE.store(first, Relaxed);
+            TITLE_ROOM.store((last as usize + libc::strlen(last)).saturating_sub(first as usize), Relaxed);
+        }
+    }
+    plug_closed_streams();
+    // A panic must not cross into C, and must not look like the command's own status.
+    std::panic::catch_unwind(crate::run).unwrap_or(125)
+}
+
+/// Keeps our files off descriptors 0 to 2. The plugs close on exec, so the job finds them closed.
+fn plug_closed_streams() {
+    while let Ok(null) = open("/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty()) {
+        if std::os::fd::AsRawFd::as_raw_fd(&null) > 2 {
+            return;
+        }
+        let _ = null.into_raw_fd();
+    }
+}
+
+/// Replaces the name and command line that `ps` shows. For helpers, which never read their arguments.
+pub fn set_title(title: &std::ffi::CStr) {
+    let _ = nix::sys::prctl::set_name(title);
+    let (area, room) = (TITLE.load(Relaxed), TITLE_ROOM.load(Relaxed));
+    if !area.is_null() {
+        // SAFETY: `area` is the writable argument block, `room` bytes long before its last NUL.
+        unsafe {
+            area.write_bytes(0, room);
+            area.copy_from_nonoverlapping(title.as_ptr(), title.count_bytes().min(room));
+        }
+    }
+}
+
+/// Sets or removes a variable. Only for use before any thread has been started, NVML's included.
+pub fn set_variable(name: &str, value: Option<&str>) {
+    // SAFETY: gpurun's main process never starts a thread, and helpers call this before theirs.
+    unsafe {
+        match value {
+            Some(value) => std::env::set_var(name, value),
+            None => std::env::remove_var(name),
+        }
+    }
+}
+
+/// A variable's value, where an empty one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    (!value.trim().is_empty()).then_some(value)
+}

@@ -1,0 +1,34 @@
+//! The one line that names the GPUs.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::text::escape;
+use crate::units::spell;
+use crate::wait::Granted;
+
+pub fn line(verb: &str, granted: &Granted) -> String {
+    let (gpus, record) = (granted.gpus(), &granted.record);
+    let is_several = gpus.len() > 1;
+    let mut line =
+        format!("{verb} GPU{} {}", if is_several { "s" } else { "" }, gpus.iter().map(|gpu| gpu.label()).join(","));
+    let models = gpus.iter().filter_map(|gpu| gpu.name.as_deref()).unique().map(|name| escape(name, 60)).join(", ");
+    if !models.is_empty() {
+        line += &format!(" ({models})");
+    }
+    line += &match record.gpus.iter().map(|share| share.mib).min().unwrap_or_default() {
+        least if record.gpus.iter().all(|share| share.whole) => format!(", unshared, {least}"),
+        least => format!(", {least}"),
+    };
+    if is_several {
+        line += " each";
+    }
+    if let Some(until) = record.until {
+        line += &format!(", for {}", spell(until - record.granted));
+    }
+    if let Some(waited) = granted.waited.filter(|&waited| waited >= Duration::from_secs(1)) {
+        line += &format!(", after waiting {}", spell(waited));
+    }
+    line
+}

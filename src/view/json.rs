@@ -1,0 +1,89 @@
+//! `status --json`. Scripts depend on these keys: add to them, but change none.
+
+use serde_json::{Value, json};
+
+use super::overview::{GpuRow, Overview};
+use super::text::escape;
+use crate::gpu::Role;
+use crate::ledger::Claim;
+use crate::ledger::format::Label;
+use crate::units::Mib;
+
+pub fn render(overview: &Overview<'_>) -> Value {
+    let queue = overview.queue.iter().map(|row| {
+        json!({
+            "id": row.waiter.ticket.id,
+            "pid": row.waiter.pid,
+            "user": row.user,
+            "name": name(&row.waiter.record.label),
+            "waited_s": row.waited.as_secs(),
+            "reason": row.reason,
+            "suspended": row.waiter.is_suspended,
+        })
+    });
+    json!({
+        "version": 1,
+        "driver": overview.scene.snapshot.driver,
+        "gpus": overview.gpus.iter().map(gpu).collect::<Vec<Value>>(),
+        "claims": overview.claims.iter().map(|(each, user)| claim(each, user, overview)).collect::<Vec<Value>>(),
+        "queue": queue.collect::<Vec<Value>>(),
+    })
+}
+
+/// Escaped here too, since `jq -r` would hand it to a terminal.
+fn name(label: &Label) -> String {
+    escape(label.text(), 200)
+}
+
+fn gpu(row: &GpuRow<'_>) -> Value {
+    let gpu = row.gpu;
+    let known = |amount: Mib| (gpu.memory.total > Mib::ZERO).then_some(amount);
+    let processes = row.processes.iter().map(|process| {
+        json!({
+            "pid": process.pid,
+            "user": process.user,
+            "name": process.name,
+            "used_mib": process.used,
+            "kind": match process.role { Role::Compute => "compute", Role::Graphics => "graphics", Role::MpsServer => "mps-server" },
+            "claim": process.claim,
+            "bare_context": process.is_bare_context,
+        })
+    });
+    json!({
+        "index": gpu.index,
+        "slice": gpu.slice,
+        "uuid": gpu.uuid.is_known().then_some(&gpu.uuid),
+        "name": gpu.name,
+        "fault": gpu.fault.as_ref().map(ToString::to_string),
+        "total_mib": known(gpu.memory.total),
+        "reserved_mib": gpu.memory.reserved,
+        "free_mib": known(row.free),
+        "unattributed_mib": known(row.unattributed),
+        "available_mib": row.available,
+        "idle": row.is_idle,
+        "utilization": gpu.load,
+        "processes": gpu.processes.as_ref().map(|_| processes.collect::<Vec<Value>>()),
+    })
+}
+
+fn claim(claim: &Claim, user: &str, overview: &Overview<'_>) -> Value {
+    let record = &claim.record;
+    let shares = || overview.gpus.iter().flat_map(|gpu| &gpu.shares).filter(|share| share.claim.id == claim.id);
+    json!({
+        "id": claim.id,
+        "pid": claim.pid,
+        "user": user,
+        "name": name(&record.label),
+        "kind": record.kind,
+        "gpus": record.gpus.iter().map(|share| escape(&share.uuid.0, 96)).collect::<Vec<String>>(),
+        "memory_mib": record.gpus.iter().map(|share| share.mib).min(),
+        "exclusive": record.gpus.iter().all(|share| share.whole),
+        "parent": record.gpus.iter().find_map(|share| share.parent),
+        "used_mib": shares().map(|share| share.used).max(),
+        "held_mib": shares().map(|share| share.held).max(),
+        "over_promise": shares().any(|share| share.is_over()),
+        "age_s": (overview.scene.now - record.granted).as_secs(),
+        "ends_in_s": record.until.map(|until| (until - overview.scene.now).as_secs()),
+        "keep_warm": record.keep_warm,
+    })
+}

@@ -1,0 +1,118 @@
+//! The policy's reasons in words: the same for the wait line, `--verbose`, `status` and the timeout.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::names::Names;
+use crate::ledger::format::{Id, Kind};
+use crate::policy::{Decision, Obstacle, Placement, Reason, Scene, Verdict, Who};
+
+pub struct Story {
+    pub text: String,
+    /// Stays the same while only the numbers in the text change.
+    pub gist: u64,
+}
+
+impl Story {
+    pub fn new(text: String, gist: impl Hash) -> Self {
+        let mut hasher = DefaultHasher::new();
+        gist.hash(&mut hasher);
+        Self { text, gist: hasher.finish() }
+    }
+}
+
+pub struct Teller<'a> {
+    pub scene: &'a Scene<'a>,
+    pub names: &'a Names<'a>,
+}
+
+impl Teller<'_> {
+    /// `verdict` is the waiter's own, or that of one ahead of it.
+    pub fn story(&self, verdict: &Verdict, waiter: Id) -> Story {
+        let reason = verdict.reason();
+        let nearest = match verdict.decision {
+            Decision::Start { .. } if verdict.waiter == waiter => return Story::new("its turn has come".to_owned(), 0),
+            Decision::Start { .. } => return Story::new("an earlier request for the same is starting".to_owned(), 1),
+            Decision::Wait { .. } => reason.nearest(),
+        };
+        let Some((gpu, obstacle)) = nearest else {
+            return Story::new("its GPUs cannot all be seen from here".to_owned(), 2);
+        };
+        let count = match reason.needed {
+            1 => String::new(),
+            needed => format!("{} of {needed} GPUs ready; ", reason.qualifying()),
+        };
+        let who = match obstacle {
+            Obstacle::Closed(who) | Obstacle::Starting(who) | Obstacle::Claimed(who) | Obstacle::Busy(who) => {
+                Some(self.who(who))
+            }
+            Obstacle::Short { largest, .. } => largest.map(|who| self.who(who)),
+            _ => None,
+        };
+        let gist = (gpu, std::mem::discriminant(&obstacle), who, count.clone());
+        Story::new(format!("{count}{} {}", self.gpu(gpu), self.obstacle(gpu, obstacle)), gist)
+    }
+
+    /// Why one GPU was taken or passed over.
+    pub fn fate(&self, gpu: usize, bar: Option<&str>, reason: &Reason, taken: &[Placement]) -> String {
+        let obstacle = reason.each.iter().find(|(each, _)| *each == gpu).and_then(|&(_, obstacle)| obstacle);
+        let fate = match (bar, obstacle, taken.iter().find(|placement| placement.gpu == gpu)) {
+            (Some(bar), ..) => format!("is {bar}"),
+            (_, _, Some(placement)) => format!("is taken, with {} available", placement.available),
+            (_, Some(obstacle), _) => self.obstacle(gpu, obstacle),
+            _ if taken.is_empty() => "qualifies".to_owned(),
+            _ => "qualifies, but ranks lower".to_owned(),
+        };
+        format!("{} {fate}", self.gpu(gpu))
+    }
+
+    fn gpu(&self, gpu: usize) -> String {
+        format!("GPU {}", self.scene.snapshot.gpus[gpu].label())
+    }
+
+    fn obstacle(&self, gpu: usize, obstacle: Obstacle) -> String {
+        match obstacle {
+            Obstacle::Settling => "qualifies, but not yet for as long as --stable-for asks".to_owned(),
+            Obstacle::Closed(who) | Obstacle::Claimed(who @ Who::Waiter(_)) => {
+                format!("is kept for {}, ahead in the queue", self.who(who))
+            }
+            Obstacle::Starting(who) => format!("has no telling load until {} reaches CUDA", self.who(who)),
+            Obstacle::Loaded { load, most } => format!("is at {load}% load, above {most}%"),
+            Obstacle::Short { available, needed, largest } => {
+                let whose = largest.map(|who| format!("; {} has most", self.who(who))).unwrap_or_default();
+                match available.to_string() == needed.to_string() {
+                    true => format!("has {} of {} MiB available{whose}", available.0, needed.0),
+                    false => format!("has {available} of {needed} available{whose}"),
+                }
+            }
+            Obstacle::Claimed(who) => {
+                format!("is {} by {}", if self.is_held(who) { "held" } else { "claimed" }, self.who(who))
+            }
+            Obstacle::Busy(who) => format!("is in use by {}", self.who(who)),
+            Obstacle::Unexplained(amount) => format!("has {amount} in use by no visible process"),
+            Obstacle::LoadUnknown => "does not report its load".to_owned(),
+            Obstacle::OutsideParent => "is outside the enclosing job's claim".to_owned(),
+            Obstacle::Fault => {
+                self.scene.snapshot.gpus[gpu].fault.as_ref().map(ToString::to_string).unwrap_or_default()
+            }
+        }
+    }
+
+    fn is_held(&self, who: Who) -> bool {
+        matches!(who, Who::Claim(claim) if matches!(self.scene.entries.claims[claim].record.kind, Kind::Reservation | Kind::Gathering))
+    }
+
+    fn who(&self, who: Who) -> String {
+        match who {
+            Who::Claim(claim) => {
+                let claim = &self.scene.entries.claims[claim];
+                self.names.job(claim.user, claim.record.label.text(), claim.pid)
+            }
+            Who::Waiter(line) => {
+                let head = &self.scene.entries.lines[line].head;
+                self.names.job(head.ticket.user, head.record.label.text(), head.pid)
+            }
+            Who::Process(pid) if self.scene.snapshot.pids_are_ours => self.names.process(pid),
+            Who::Process(pid) => format!("the host's PID {pid}"),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Messages on stderr: a live line on a terminal, sparse plain lines in a log.
+
+use std::cell::RefCell;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::reason::Story;
+use super::text::{clip, terminal};
+use crate::error::Error;
+use crate::request::Verbosity;
+use crate::units::{Moment, spell};
+
+/// The pause between a log's lines begins here and doubles, so that a long wait stays readable.
+const FIRST_GAP: Duration = Duration::from_millis(500);
+const LONGEST_GAP: Duration = Duration::from_secs(600);
+/// An unchanged reason is repeated after this long.
+const REMINDER: Duration = Duration::from_secs(3600);
+const ERASE_LINE: &str = "\r\x1b[K";
+
+pub fn report(error: &Error) {
+    let hint = error.hint.as_ref().map(|hint| format!("hint: {hint}\n")).unwrap_or_default();
+    write(&format!("gpurun: {}\n{hint}", error.message), 1000);
+}
+
+/// Drops the text if nobody reads stderr: a full pipe must not stop a launch or a timeout.
+fn write(text: &str, patience_ms: u16) {
+    let stderr = std::io::stderr();
+    if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], patience_ms).is_ok_and(|ready| ready > 0) {
+        let _ = std::io::Write::write_all(&mut &stderr, text.as_bytes());
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// The live line's start of waiting and its text, while it is on the screen.
+    live: Option<(Moment, String)>,
+    gist: Option<u64>,
+    logged: Moment,
+    gap: Duration,
+}
+
+pub struct Voice {
+    verbosity: Verbosity,
+    state: RefCell<State>,
+}
+
+impl Voice {
+    pub fn new(verbosity: Verbosity) -> Self {
+        Self { verbosity, state: RefCell::default() }
+    }
+
+    pub fn is_verbose(&self) -> bool {
+        self.verbosity == Verbosity::Verbose
+    }
+
+    /// A background job must not draw over the prompt.
+    pub fn is_live(&self) -> bool {
+        let is_in_foreground = || nix::unistd::tcgetpgrp(std::io::stderr()) == Ok(nix::unistd::getpgrp());
+        self.verbosity > Verbosity::Quiet && terminal(std::io::stderr()).is_some() && is_in_foreground()
+    }
+
+    pub fn say(&self, text: &str) {
+        if self.verbosity > Verbosity::Quiet {
+            self.insist(text);
+        }
+    }
+
+    pub fn warn(&self, text: &str) {
+        self.say(&format!("warning: {text}"));
+    }
+
+    /// Also under `--quiet`.
+    pub fn insist(&self, text: &str) {
+        self.clear();
+        write(&format!("gpurun: {text}\n"), 20);
+    }
+
+    /// `place` is the place in the queue and its length. Returns whether the reason is news.
+    pub fn waiting(&self, since: Moment, story: &Story, place: impl FnOnce() -> Option<(usize, usize)>) -> bool {
+        let (now, is_live) = (Moment::now(), self.is_live());
+        let mut state = self.state.borrow_mut();
+        let is_news =
+            (state.gist != Some(story.gist) && now >= state.logged + state.gap) || now >= state.logged + REMINDER;
+        if is_news {
+            (state.gist, state.logged, state.gap) =
+                (Some(story.gist), now, (state.gap * 2).clamp(FIRST_GAP, LONGEST_GAP));
+        }
+        if self.verbosity == Verbosity::Quiet || !(is_live || is_news) {
+            return is_news;
+        }
+        let place = place().map(|(place, length)| format!(", {place} of {length} in the queue")).unwrap_or_default();
+        let line = (since, format!("{place}: {}", story.text));
+        if is_live {
+            state.live = Some(line);
+            drop(state);
+            self.tick();
+        } else {
+            drop(state);
+            self.clear();
+            write(&format!("{}\n", wait_line(&line)), 0);
+        }
+        is_news
+    }
+
+    /// Redraws the live line, if there is one.
+    pub fn tick(&self) {
+        if let Some((line, (columns, _))) =
+            self.state.borrow().live.as_ref().filter(|_| self.is_live()).zip(terminal(std::io::stderr()))
+        {
+            write(&format!("{ERASE_LINE}{}", clip(&wait_line(line), columns.saturating_sub(1))), 0);
+        }
+    }
+
+    pub fn clear(&self) {
+        if self.state.borrow_mut().live.take().is_some() && self.is_live() {
+            write(ERASE_LINE, 20);
+        }
+    }
+}
+
+fn wait_line((since, text): &(Moment, String)) -> String {
+    format!("gpurun: waiting {}{text}", spell(Duration::from_secs((Moment::now() - *since).as_secs())))
+}

@@ -1,0 +1,164 @@
+//! Our seat in the queue: the record, the signs of life, and who sits ahead of us.
+//!
+//! Within a scope only the first waiter, the lead, watches the driver. It plans for everyone and
+//! rings whoever has to act. The next few keep the driver open so as to start at once, and the rest
+//! sleep without it.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::gpu::Uuid;
+use crate::ledger::bell::{Bell, Ring};
+use crate::ledger::format::{FORMAT, Id, Label, Ticket, WaiterRecord};
+use crate::ledger::{Ledger, Own, Waiter};
+use crate::request::Ask;
+use crate::sys::process::{boot_id, namespace, our_uid};
+use crate::units::Moment;
+
+/// How many of a scope's waiters keep the driver open.
+const FRONT: usize = 4;
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The nearest waiters ahead of us in our scope that are awake, nearest first.
+pub struct Standing {
+    pub ahead: Vec<Waiter>,
+    /// How many of our scope's tickets precede ours.
+    pub backlog: usize,
+}
+
+impl Standing {
+    pub fn is_lead(&self) -> bool {
+        self.ahead.is_empty()
+    }
+
+    pub fn is_in_front(&self) -> bool {
+        self.ahead.len() < FRONT
+    }
+}
+
+pub struct Seat {
+    pub waiter: Waiter,
+    filed: Option<(Own, Ticket, WaiterRecord)>,
+    bell: Option<Bell>,
+    stable_for: Duration,
+}
+
+impl Seat {
+    pub fn new(ask: &Ask, label: Label, arrived: Moment) -> Self {
+        let id = Id::random();
+        let bell = Bell::hang(id);
+        // Without a bell nobody can wake us, so we form a scope of our own and lead it.
+        let loner = bell.is_none().then_some(id);
+        let job = crate::gpu::slurm::job();
+        let scope = digest((
+            env!("CARGO_PKG_VERSION"),
+            boot_id(),
+            ["pid", "net", "mnt"].map(namespace),
+            job,
+            ask.interval,
+            loner,
+        ));
+        let record = WaiterRecord {
+            format: FORMAT,
+            boot: boot_id().to_owned(),
+            label,
+            request: Some(ask.request.clone()),
+            ..WaiterRecord::default()
+        };
+        let ticket = Ticket { arrived, id, user: our_uid(), scope: scope as u32, class: 0 };
+        Self {
+            waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
+            filed: None,
+            bell,
+            stable_for: ask.stable_for,
+        }
+    }
+
+    pub fn id(&self) -> Id {
+        self.waiter.ticket.id
+    }
+
+    /// One who has gathered GPUs is like nobody else, and so heads a line of its own.
+    pub fn ask_for(&mut self, allowed: Vec<Uuid>, parent: Option<Id>, has_gathered: bool) {
+        let Waiter { ticket, record, .. } = &mut self.waiter;
+        ticket.class = digest((&record.request, &allowed, parent, self.stable_for, has_gathered.then_some(ticket.id)));
+        (record.allowed, record.parent) = (allowed, parent);
+    }
+
+    pub fn has_waited(&self) -> bool {
+        self.filed.is_some()
+    }
+
+    pub fn is_filed(&self) -> bool {
+        self.filed.as_ref().is_some_and(|(own, ..)| own.is_filed())
+    }
+
+    /// Brings our record up to date. Returns whether others could not see us until now.
+    pub fn file(&mut self, ledger: &Ledger) -> Result<bool> {
+        let was_filed = self.is_filed();
+        let is_current = self
+            .filed
+            .as_ref()
+            .is_some_and(|(_, ticket, record)| (ticket, record) == (&self.waiter.ticket, &self.waiter.record));
+        if !(was_filed && is_current)
+            && let Some(own) = ledger.enqueue(&self.waiter)?
+        {
+            self.filed = Some((own, self.waiter.ticket, self.waiter.record.clone()));
+        }
+        Ok(!was_filed)
+    }
+
+    pub fn touch(&self) {
+        self.filed.iter().for_each(|(own, ..)| own.touch());
+    }
+
+    pub fn standing(&self, ledger: &Ledger, tickets: &[Ticket]) -> Result<Standing> {
+        let us = self.waiter.ticket;
+        let earlier =
+            || tickets.iter().filter(|ticket| ticket.shares_scope(&us) && ticket.id != us.id && **ticket < us);
+        let ahead = earlier()
+            .rev()
+            .filter_map(|&ticket| ledger.awake_waiter(ticket).transpose())
+            .take(FRONT)
+            .collect::<Result<_>>()?;
+        Ok(Standing { ahead, backlog: earlier().count() })
+    }
+
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.bell.as_ref().map(Bell::as_fd)
+    }
+
+    pub fn hear(&self) -> Option<Ring> {
+        self.bell.as_ref()?.hear()
+    }
+
+    pub fn ring(&self, waiter: Id, ring: Ring) -> bool {
+        self.bell.as_ref().is_some_and(|bell| bell.ring(waiter, ring))
+    }
+
+    /// Tells every scope's lead, and the front of our own, that the ledger has changed.
+    pub fn announce(&self, tickets: &[Ticket]) {
+        /// Where this many in a row do not answer, they are dead or in another network namespace.
+        const SILENT: usize = 16;
+        let us = self.waiter.ticket;
+        let mut tally: HashMap<(u32, u32), (usize, usize)> = HashMap::new();
+        for ticket in tickets.iter().filter(|ticket| ticket.id != us.id) {
+            let (answered, silent) = tally.entry((ticket.user, ticket.scope)).or_default();
+            if *answered < if ticket.shares_scope(&us) { FRONT } else { 1 } && *silent < SILENT {
+                *if self.ring(ticket.id, Ring::Moved) { answered } else { silent } += 1;
+            }
+        }
+    }
+
+    pub fn leave(&mut self) {
+        self.filed = None;
+    }
+}

@@ -1,0 +1,21 @@
+#!/bin/sh
+# Builds the simulated driver and `gpusim` into the folder $1, for use as LD_LIBRARY_PATH.
+# Its subfolders, put first on that path, stand for other installations.
+set -eu
+source=$(dirname "$0")
+out=$1
+mkdir -p "$out/old-driver" "$out/no-nvml" "$out/no-cuda"
+
+compile() {
+    "${CC:-cc}" -std=gnu11 -O1 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -pthread "$@"
+}
+
+compile -shared -o "$out/libnvidia-ml.so.1" "$source/nvml.c" "$source/machine.c"
+compile -shared -o "$out/old-driver/libnvidia-ml.so.1" -DOLD_DRIVER "$source/nvml.c" "$source/machine.c"
+compile -shared -o "$out/libcuda.so.1" -Wl,-soname,libcuda.so.1 "$source/cuda.c" "$source/machine.c"
+compile -shared -o "$out/libcuda.so" -DSTUB "$source/cuda.c"
+# shellcheck disable=SC2016 # The loader expands $ORIGIN.
+compile -o "$out/gpusim" "$source/gpusim.c" "$source/machine.c" "$out/libcuda.so.1" -Wl,-rpath,'$ORIGIN'
+# Files that cannot be loaded, which also hide a real driver.
+: >"$out/no-nvml/libnvidia-ml.so.1"
+: >"$out/no-cuda/libcuda.so.1"

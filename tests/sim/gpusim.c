@@ -1,0 +1,187 @@
+/* Sets up and inspects the simulated machine, and plays a CUDA job on it. */
+#include "machine.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static const char USAGE[] =
+    "usage: gpusim init SIZE[:NAME]...       cards, like 24G or 81559M:H100\n"
+    "       gpusim slice CARD SIZE...        put a card in MIG mode\n"
+    "       gpusim set [GPU] FIELD=VALUE...  see machine.h\n"
+    "       gpusim get [GPU] FIELD           also free, live_contexts and uuid\n"
+    "       gpusim job STEP...               see run_step\n"
+    "       gpusim old-kernel COMMAND...     without pidfd_open and close_range\n";
+
+int cuInit(unsigned), cuDeviceGetCount(int *), cuDeviceGetUuid_v2(unsigned char *, int), cuCtxSetCurrent(uintptr_t);
+int cuDevicePrimaryCtxRetain(uintptr_t *, int), cuMemAlloc_v2(uint64_t *, size_t), cuMemFree_v2(uint64_t);
+int cuMemGetInfo_v2(size_t *, size_t *);
+void gpusimPose(int role, int listed_as);
+
+static _Noreturn void die(const char *message, const char *detail) {
+    fprintf(stderr, "gpusim: %s%s\n", message, detail);
+    exit(1);
+}
+
+static int mib(const char *size) {
+    char *unit;
+    double number = strtod(size, &unit);
+    return *unit == 'G' ? number * 1024 : number;
+}
+
+static struct gpu *add(const char *kind, const char *size) {
+    int position = machine->gpus++;
+    struct gpu *gpu = &machine->gpu[position];
+    snprintf(gpu->uuid, sizeof gpu->uuid, "%s-c4%02x1111-5bd9-8aa3-535a-c7cf37e619%02x", kind, position, position);
+    snprintf(gpu->name, sizeof gpu->name, "%s", strchr(size, ':') ? strchr(size, ':') + 1 : "Simulated GPU");
+    gpu->total = mib(size);
+    gpu->parent = -1;
+    return gpu;
+}
+
+#define FIELD(owner, name) \
+    if (!strcmp(field, #name)) return &owner->name
+
+static int *find_field(struct gpu *gpu, const char *field) {
+    if (gpu) {
+        FIELD(gpu, total); FIELD(gpu, reserved); FIELD(gpu, ghost); FIELD(gpu, load); FIELD(gpu, error);
+        FIELD(gpu, recovery); FIELD(gpu, mode); FIELD(gpu, mig); FIELD(gpu, unlisted); FIELD(gpu, unified);
+        FIELD(gpu, speed); FIELD(gpu, nvlink); FIELD(gpu, pcie); FIELD(gpu, contexts); FIELD(gpu, most_contexts);
+        FIELD(gpu, ooms); FIELD(gpu, kernels);
+    } else {
+        FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
+        FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);
+        FIELD(machine, mps); FIELD(machine, cgroup); FIELD(machine, inits); FIELD(machine, readings);
+        FIELD(machine, held_back);
+    }
+    die("no such field: ", field);
+}
+
+static void set(struct gpu *gpu, char *setting) {
+    char *field = strsep(&setting, "=");
+    if (!setting) die("no value for ", field);
+    if (gpu && !strcmp(field, "name")) snprintf(gpu->name, sizeof gpu->name, "%s", setting);
+    else *find_field(gpu, field) = mib(setting);
+}
+
+static void get(struct gpu *gpu, const char *field) {
+    if (gpu && !strcmp(field, "uuid")) puts(gpu->uuid);
+    else if (gpu && !strcmp(field, "free")) printf("%d\n", gpu_free(gpu - machine->gpu));
+    else if (gpu && !strcmp(field, "live_contexts")) printf("%d\n", gpu_contexts(gpu - machine->gpu));
+    else printf("%d\n", *find_field(gpu, field));
+}
+
+static int devices, role, listed_as, allocation_count;
+static uint64_t allocations[256];
+
+static void check(int code) {
+    char number[16];
+    snprintf(number, sizeof number, "%d", code);
+    if (code) die(code == 2 ? "out of memory: CUDA error " : "CUDA error ", number);
+}
+
+static void start_cuda(void) {
+    check(cuInit(0));
+    cuDeviceGetCount(&devices);
+    gpusimPose(role, listed_as);
+}
+
+/* Returns the device's free MiB. */
+static int enter(int device) {
+    uintptr_t context;
+    size_t free, total;
+    check(cuDevicePrimaryCtxRetain(&context, device));
+    cuCtxSetCurrent(context);
+    check(cuMemGetInfo_v2(&free, &total));
+    return free / MIB;
+}
+
+static void print_devices(void) {
+    if (!cuInit(0)) cuDeviceGetCount(&devices);
+    printf("sees");
+    for (int device = 0; device < devices; device++) {
+        unsigned char uuid[16];
+        cuDeviceGetUuid_v2(uuid, device);
+        printf(" %d", uuid[15]);
+    }
+    puts(".");
+}
+
+/* Steps that touch CUDA act on every visible device. */
+static void run_step(char *value) {
+    const char *step = strsep(&value, "=");
+#define IS(name) (!strcmp(step, name) && !value)
+#define HAS(name) (!strcmp(step, name) && value)
+    if (HAS("say")) puts(value);
+    else if (IS("devices")) print_devices(); /* by their numbers in the machine */
+    else if (IS("wait")) for (char c = 0; c != '\n' && read(0, &c, 1) == 1;) {} /* for a line, or the end of input */
+    else if (HAS("sleep")) pause_us(atol(value) * 1000);
+    else if (IS("graphics")) role = GRAPHICS;
+    else if (IS("mps-client")) role = MPS_CLIENT;
+    else if (HAS("listed-as")) listed_as = atoi(value);
+    else if (HAS("name")) prctl(PR_SET_NAME, value);
+    else if (IS("close-all")) for (int fd = 3; fd < 1024; fd++) close(fd);
+    else if (HAS("context")) start_cuda(), enter(atoi(value));
+    else if (IS("free")) while (allocation_count) cuMemFree_v2(allocations[--allocation_count]);
+    else if (IS("context") || IS("show-free") || HAS("use") || HAS("leave")) {
+        start_cuda();
+        for (int device = 0; device < devices; device++) {
+            int free = enter(device);
+            if (IS("show-free")) printf("free %d\n", free);
+            /* `use` counts the context in, as nvidia-smi does; `leave` takes all but so much. */
+            int amount = HAS("use") ? mib(value) - 526 : HAS("leave") ? free - mib(value) : 0;
+            if (amount > 0) check(cuMemAlloc_v2(&allocations[allocation_count++], amount * MIB));
+        }
+    } else die("no such step: ", step);
+}
+
+static void run_on_old_kernel(char **command) {
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 434 /* pidfd_open */, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 436 /* close_range */, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+    };
+    struct sock_fprog program = {sizeof filter / sizeof *filter, filter};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)) die("no seccomp", "");
+    execvp(*command, command);
+    die("cannot run ", *command);
+}
+
+int main(int argc, char **argv) {
+    if (argc < 3) die("", USAGE);
+    const char *verb = argv[1];
+    char **word = argv + 2;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    if (!strcmp(verb, "old-kernel")) run_on_old_kernel(word);
+    if (!strcmp(verb, "job")) {
+        while (*word) run_step(*word++);
+        return 0;
+    }
+    umask(0);
+    if (machine_attach(!strcmp(verb, "init"))) die("cannot open the file that GPUSIM names", "");
+    if (!strcmp(verb, "init")) {
+        machine->driver = 580;
+        machine->context_ms = 105;
+        for (; *word; machine->cards++) add("GPU", *word++)->reserved = 480;
+        return 0;
+    }
+    struct gpu *gpu = **word >= '0' && **word <= '9' ? &machine->gpu[atoi(*word++)] : NULL;
+    for (; *word; word++) {
+        if (!strcmp(verb, "set")) set(gpu, *word);
+        else if (!strcmp(verb, "get")) get(gpu, *word);
+        else if (!strcmp(verb, "slice") && gpu) gpu->mig = 1, add("MIG", *word)->parent = gpu - machine->gpu;
+        else die("", USAGE);
+    }
+    return 0;
+}

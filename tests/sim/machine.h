@@ -1,0 +1,74 @@
+/* The simulated machine: one memory-mapped file, named by GPUSIM, that every process shares. */
+#pragma once
+#define _GNU_SOURCE
+#include <stdint.h>
+
+#define MAX_GPUS 24
+#define MAX_CLIENTS 2048
+#define MIB (1024ULL * 1024)
+
+enum role { COMPUTE, GRAPHICS, MPS_CLIENT };
+
+/* A card or a MIG slice. Cards come first, in PCI order. Sizes are MiB. */
+struct gpu {
+    char uuid[48], name[96];
+    int total, reserved;
+    int ghost;     /* in use by no process */
+    int load;      /* -1: not supported */
+    int error;     /* what NVML returns for it: 4 no permission, 15 lost, 16 reset required, 999 unknown */
+    int recovery;  /* its recovery action: 1 is a reset */
+    int mode;      /* compute mode: 2 prohibited, 3 exclusive process */
+    int mig;       /* in MIG mode */
+    int parent;    /* a slice's card, else -1 */
+    int unlisted;  /* no process lists */
+    int unified;   /* no memory figures */
+    int speed;     /* CUDA's default order is fastest first */
+    int nvlink;    /* cards with the same number above 0 are linked */
+    int pcie;      /* cards with the same number share a switch */
+    /* Counters. */
+    int contexts, most_contexts, ooms, kernels;
+};
+
+/* A process that has started CUDA. It is alive while it has its lock on the file. */
+struct client {
+    int active, role;
+    int listed_as; /* a PID to show instead of its own */
+    int used[MAX_GPUS];
+    char context[MAX_GPUS];
+};
+
+struct machine {
+    int gpus, cards, clients;
+    int driver;     /* major version */
+    int error;      /* what nvmlInit and every later call return */
+    int hang;       /* NVML calls block while this is set */
+    int slow_us;    /* added to each reading of memory */
+    int cuda_error; /* what cuInit returns */
+    int hold_back;  /* cuMemCreate blocks while this is set */
+    int instant;    /* leave out the driver's delays */
+    int context_ms; /* from a context's listing to its first allocation */
+    int mps;        /* exclusive-process cards take several clients */
+    int cgroup;     /* show only the cards whose device files in GPUSIM_DEV can be opened */
+    /* Counters. */
+    int inits, readings, held_back;
+    struct gpu gpu[MAX_GPUS];
+    struct client client[MAX_CLIENTS];
+};
+
+extern struct machine *machine;
+
+/* 0 on success. */
+int machine_attach(int create);
+void machine_lock(void);
+void machine_unlock(void);
+/* Registers this process. */
+struct client *machine_join(void);
+/* -1 if dead, 0 if hidden in another PID namespace, else its PID as numbered here. */
+int client_pid(int client);
+int gpu_free(int gpu);
+int gpu_contexts(int gpu);
+void pause_us(long us);
+/* A delay that the real driver has. */
+void driver_delay(long us);
+/* Fills in the cards that this process may see, and returns how many. */
+int visible_cards(int *cards);

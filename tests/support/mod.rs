@@ -1,0 +1,51 @@
+//! A simulated machine to run the real binary on.
+
+mod host;
+mod job;
+mod terminal;
+
+use std::time::{Duration, Instant};
+
+pub use host::Host;
+pub use job::{Job, Outcome};
+pub use terminal::Terminal;
+
+/// Only a failing test waits this long.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub fn eventually(mut has_happened: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !has_happened() {
+        if start.elapsed() > DEADLINE {
+            return false;
+        }
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(25)));
+    }
+    true
+}
+
+#[track_caller]
+pub fn until(what: &str, has_happened: impl FnMut() -> bool) {
+    assert!(eventually(has_happened), "timed out waiting until {what}");
+}
+
+/// Says so past the test runner's capture. Use as `return skip("…")`.
+pub fn skip(need: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("GPURUN_TEST_NO_SKIPS").is_none(), "{test} needs {need}");
+    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: it needs {need}\n").as_bytes()).unwrap();
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+pub fn can_unshare() -> bool {
+    let unshare = std::process::Command::new("unshare").args(["--pid", "--fork", "--mount-proc", "true"]).output();
+    is_root() && unshare.is_ok_and(|output| output.status.success())
+}
+
+/// The kernel's letter for a process's state, or `None` once it is gone.
+pub fn state_of(pid: u32) -> Option<char> {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+}
