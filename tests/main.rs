@@ -1,3 +1,19 @@
 //! A module for each promise, tested through the real binary on the simulated driver.
 
+mod chaos;
+mod choosing;
+mod claims;
+mod hold;
+mod ledger;
+mod limit;
+mod machines;
+mod masks;
+mod nesting;
+mod pick;
+mod refusals;
+mod reservation;
+mod status;
 mod support;
+mod transparency;
+mod turns;
+mod waiting;

@@ -1,0 +1,213 @@
+//! gpurun does the right thing on machines unlike its authors'.
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Host, can_unshare, skip, until};
+
+#[test]
+fn mig_slices_are_the_devices_and_are_exported_by_uuid() {
+    let host = Host::with_gpus(["80G", "24G"]).instant();
+    host.sim("slice 0 10G 40G");
+    let large = host.launch("-m 30G").until_says("using GPU 0:1").until_running();
+    assert_eq!(large.devices(), [3]);
+    host.run("gpurun --only 0 -x printenv CUDA_VISIBLE_DEVICES").prints(&host.uuid(2));
+    host.run("gpurun --only 1 printenv CUDA_VISIBLE_DEVICES").prints(&host.uuid(1));
+    assert_eq!(host.chosen_under(&format!("CUDA_VISIBLE_DEVICES={}", host.uuid(2)), ""), Some(vec![2]));
+    assert_eq!(host.chosen_under("CUDA_VISIBLE_DEVICES=0", ""), Some(vec![2]));
+    assert_eq!(host.available(), [10240, 10240, 24096]);
+    host.run("gpurun -m 50G true").fails(125, "the largest offers 40 GiB");
+    host.run("gpurun --ids index true").fails(125, "a MIG slice has none");
+}
+
+#[test]
+fn a_sick_gpu_is_passed_over_with_a_reason_and_the_others_are_rightly_named() {
+    let sicknesses = [
+        ("error=15", "is lost"),
+        ("error=16", "awaits a reset"),
+        ("recovery=1", "awaits a reset"),
+        ("mode=2", "is in prohibited compute mode"),
+        ("error=4", "may not be used"),
+        ("error=999", "cannot be read"),
+        ("mig=1", "is in MIG mode with no slices"),
+    ];
+    for (sickness, reason) in sicknesses {
+        let host = Host::with_gpus(["24G"; 3]).instant();
+        host.sim(&format!("set 0 {sickness}"));
+        host.run("gpurun -v gpusim job devices")
+            .prints("sees 1.")
+            .says(&format!("GPU 0 {reason}"))
+            .says("using GPU 1 ");
+        assert_eq!(host.chosen("-n all --hold"), Some(vec![1, 2]), "{sickness}");
+        assert_eq!(host.chosen("--ids index --only 2"), Some(vec![2]), "{sickness}");
+        host.run("gpurun --no-wait --only 0 true").fails(125, reason);
+        host.run("gpurun status").succeeds().prints(reason);
+    }
+}
+
+#[test]
+fn past_a_lost_gpu_an_inherited_index_means_what_it_does_to_cuda() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    host.sim("set 0 error=15");
+    assert_eq!(host.chosen_under("CUDA_VISIBLE_DEVICES=1", ""), Some(vec![2]));
+}
+
+#[test]
+fn a_gpu_that_is_lost_during_the_wait_leaves_the_others_usable() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let [_first, second] = [0, 1].map(|gpu| host.stranger(gpu, "context"));
+    let [any, only_that] = ["", "--only 0"].map(|options| host.launch(options).until_queued());
+    host.sim("set 0 error=15");
+    second.finish();
+    assert_eq!(any.until_running().devices(), [1]);
+    only_that.finish().fails(125, "GPU 0 is lost");
+}
+
+#[test]
+fn a_gpu_in_exclusive_process_mode_is_never_shared() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 mode=3");
+    let job = host.launch("-m 1G").until_running();
+    assert_eq!(host.chosen("-m 1G"), None);
+    job.finish();
+    let _stranger = host.stranger(0, "context");
+    assert_eq!((host.chosen("-m 1G"), host.available()), (None, vec![0]));
+}
+
+#[test]
+fn under_mps_it_is_shared_and_the_server_is_no_occupant() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 mode=3");
+    host.sim("set mps=1");
+    let _server = host.stranger(0, "name=nvidia-cuda-mps-server context");
+    host.run("gpurun --no-wait printenv CUDA_VISIBLE_DEVICES").prints(&host.uuid(0));
+    let _jobs =
+        [(); 2].map(|()| host.start("gpurun -m 8G gpusim job mps-client use=8G say=running wait").until_running());
+    assert_eq!(host.available(), [24096 - 526 - 2 * (8192 + 8)]);
+}
+
+#[test]
+fn an_mps_daemon_counts_before_its_server_has_started() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 mode=3");
+    host.run(&format!("mkdir mps; touch mps/control; echo {} >mps/nvidia-cuda-mps-control.pid", std::process::id()))
+        .succeeds();
+    let _job = host.launch("-m 1G").until_running();
+    assert_eq!(host.chosen("-m 1G"), Some(vec![0]));
+}
+
+#[test]
+fn a_desktops_memory_counts_but_the_card_is_idle() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _desktop = host.stranger(0, "graphics use=3G");
+    host.run("gpurun --no-wait printenv GPURUN_MEMORY_MIB").prints("21024\n");
+    assert_eq!(host.chosen("-m 22G"), None);
+}
+
+#[test]
+fn memory_that_no_visible_process_uses_makes_a_card_not_idle() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 ghost=1023");
+    assert_eq!(host.chosen(""), Some(vec![0]));
+    host.sim("set 0 ghost=1024");
+    host.run("gpurun --no-wait true").fails(124, "has 1 GiB in use by no visible process");
+}
+
+#[test]
+fn host_pids_that_mean_nothing_in_a_container_never_cause_overbooking() {
+    if !can_unshare() {
+        return skip("root, for a PID namespace");
+    }
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set driver=535");
+    // Inside, the job is PID 1; and that is the number under which the driver lists this stranger.
+    let _stranger = host.stranger(0, "listed-as=1 use=10G");
+    let inside = "gpurun -m 10G sh -c 'env -u GPURUN_CLAIM gpurun --no-wait -m 10G true; exit $?'";
+    host.run(&format!("unshare --pid --fork --mount-proc {inside}")).fails(124, "has 3.5 GiB of 10 GiB available");
+}
+
+#[test]
+fn as_a_containers_first_process_it_leaves_no_child_and_still_ends_on_term() {
+    if !can_unshare() {
+        return skip("root, for a PID namespace");
+    }
+    let host = Host::with_gpus(["24G"]).instant();
+    host.run("unshare --pid --fork --mount-proc gpurun sh -c 'echo /proc/[0-9]*'").succeeds().prints("/proc/1\n");
+    host.run("unshare --pid --fork gpurun gpusim job use=1G").succeeds();
+    let _owner = host.launch("").until_running();
+    let job = host.start("unshare --pid --fork --mount-proc gpurun true").until_queued();
+    let inner = host.status()["queue"][0]["pid"].as_i64().unwrap();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(inner as i32), Signal::SIGTERM).unwrap();
+    assert_eq!(job.finish().code, 143);
+}
+
+#[test]
+fn a_gpu_with_no_load_name_or_process_list_is_usable_by_what_can_be_read() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 load=-1 unlisted=1 name=");
+    assert_eq!(host.run("gpurun true").succeeds().stderr, "gpurun: using GPU 0, unshared, 23.5 GiB\n");
+    host.run("gpurun --max-util 50 true").fails(125, "GPU 0 does not report its load");
+    let gpu = &host.status()["gpus"][0];
+    assert!(gpu["name"].is_null() && gpu["utilization"].is_null() && gpu["processes"].is_null());
+    host.run(r#"gpusim set 0 "name=$(printf 'RTX \370\225')"; gpurun --model rtx true"#).succeeds();
+    let _stranger = host.stranger(0, "use=20G");
+    assert_eq!((host.chosen(""), host.chosen("-m 3G")), (None, Some(vec![0])));
+}
+
+#[test]
+fn unified_memory_is_the_systems_and_cannot_be_held() {
+    let host = Host::with_gpus(["24G:GB10"]).instant();
+    host.sim("set 0 unified=1");
+    let total = host.run("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").stdout;
+    assert_eq!(host.status()["gpus"][0]["total_mib"].to_string(), total.trim());
+    assert_eq!((host.chosen(""), host.chosen("-m 100M"), host.chosen("-m 100%")), (Some(vec![0]), Some(vec![0]), None));
+    host.run("gpurun --hold true").fails(125, "shares the system's");
+    host.run("gpurun hold").fails(125, "shares the system's");
+}
+
+#[test]
+fn a_driver_before_510_works_through_the_older_calls() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let old = "LD_LIBRARY_PATH=$SIM/old-driver:$SIM gpurun";
+    host.run(&format!("{old} -m 24097 true")).fails(125, "(24096 MiB)");
+    let job = host.start(&format!("{old} -m 10G gpusim job use=6G say=running wait")).until_running();
+    host.run(&format!("{old} status --free")).prints("13848\n");
+    host.run(&format!("{old} status --json")).prints("\"reserved_mib\": null").prints("\"used_mib\": 6136");
+    let next = host.start(&format!("{old} echo running")).until_queued();
+    job.finish();
+    next.until_running();
+}
+
+#[test]
+fn a_driver_and_library_that_do_not_match_are_named() {
+    let host = Host::with_gpus(["24G"]);
+    host.sim("set error=18");
+    host.run("gpurun true").fails(125, "driver/library version mismatch").says("reboot");
+}
+
+#[test]
+fn a_passing_error_is_retried_and_a_lasting_one_is_named() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 ghost=20G");
+    let job = host.launch("").until_queued();
+    host.sim("set error=999");
+    let job = job.until_says("trying again");
+    host.sim("set error=0");
+    host.sim("set 0 ghost=0");
+    let _job = job.until_running();
+    let next = host.launch("").until_queued();
+    host.sim("set error=999");
+    next.finish().fails(125, "Unknown Error").says("a container that has lost its GPUs");
+}
+
+#[test]
+fn the_timeout_and_ctrl_c_work_while_nvml_hangs() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 ghost=20G");
+    let waiter = host.start("--default-signal gpurun true").until_queued();
+    host.sim("set hang=1");
+    host.run("gpurun -t 1 true").fails(124, "gave up after 1s: the NVIDIA driver does not answer");
+    let waiter = waiter.until_says("does not answer");
+    waiter.signal(Signal::SIGINT);
+    assert_eq!(waiter.finish().code, -(Signal::SIGINT as i32));
+    until("the helpers are gone", || host.helpers("gpurun-nvml").is_empty());
+}

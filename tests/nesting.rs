@@ -1,0 +1,86 @@
+//! A gpurun inside a job divides that job's claim.
+
+use crate::support::{Host, is_root, skip, until};
+
+#[test]
+fn a_step_never_queues_behind_its_parent_or_those_who_wait_for_it() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let parent = host.start(
+        "gpurun sh -ec 'echo running; read x; gpurun gpusim job use=23G; exec gpurun -m 20G gpusim job use=20G'",
+    );
+    let parent = parent.until_running();
+    let outsider = host.launch("").until_queued();
+    parent.proceed().finish().succeeds();
+    outsider.until_running();
+}
+
+#[test]
+fn parallel_steps_divide_the_parents_memory_and_take_no_more() {
+    let host = Host::with_gpus(["80G"]).instant();
+    let steps = "exec 3<&0; for i in 1 2 3 4 5; do gpurun -m 8G gpusim job use=8G say=step wait <&3 & done; wait";
+    let parent = host.start(&format!("gpurun -m 20G sh -c '{steps}'"));
+    until("two steps run", || parent.stdout().lines().count() == 2);
+    host.until_waiting(3);
+    assert_eq!(host.available(), [81440 - 20480 - 16]);
+    assert_eq!(parent.finish().succeeds().stdout.lines().count(), 5);
+    assert_eq!(host.get("0 most_contexts"), 2);
+}
+
+#[test]
+fn parallel_steps_divide_the_parents_gpus() {
+    let host = Host::with_gpus(["24G"; 4]).instant();
+    let steps = "exec 3<&0; for i in 1 2 3; do gpurun gpusim job devices wait <&3 & done; wait";
+    let parent =
+        host.start(&format!("gpurun -n 2 --only 1,3 sh -c '{steps}'")).until_prints("sees 1.").until_prints("sees 3.");
+    host.until_waiting(1);
+    assert_eq!(parent.stdout().lines().count(), 2);
+    assert_eq!(parent.finish().succeeds().stdout.lines().count(), 3);
+}
+
+#[test]
+fn a_step_may_take_the_parents_whole_promise_on_a_full_card_and_under_its_hold() {
+    let host = crate::hold::patient_host(["24G"]);
+    let _stranger = host.stranger(0, "use=13856");
+    host.run("gpurun --hold -m 10G gpurun --no-wait --hold -m 10G gpusim job use=10G").succeeds();
+    host.run("gpurun -m 5G gpurun printenv GPURUN_MEMORY_MIB").succeeds().prints("5120\n");
+}
+
+#[test]
+fn what_the_parents_claim_can_never_cover_fails_at_once() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.run("gpurun -m 10G gpurun -m 11G true")
+        .fails(125, "the enclosing job's claim can never cover 11 GiB; it has 10 GiB");
+    host.run("gpurun gpurun -n 2 true").fails(125, "GPU 1 is outside the enclosing job's claim");
+    host.run("gpurun -m 10G gpurun -x true").fails(125, "--exclusive can never be met");
+}
+
+#[test]
+fn a_step_that_outlives_its_parent_keeps_its_own_claim() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let parent = host
+        .start("gpurun sh -c 'gpurun -m 4G sh -c \"echo running; exec sleep 600\" & read x'")
+        .until_running()
+        .proceed();
+    until("the parent has ended", || parent.has_ended());
+    assert_eq!(host.available(), [24096 - 4096]);
+}
+
+#[test]
+fn a_claim_in_the_environment_that_is_dead_or_nonsense_is_ignored() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let dead = host.run("gpurun -m 1G printenv GPURUN_CLAIM").succeeds().stdout;
+    for claim in [dead.trim(), "../../etc/passwd", "0123456789abcdef"] {
+        assert_eq!(host.chosen_under(&format!("GPURUN_CLAIM={claim}"), "-n 2"), Some(vec![0, 1]));
+    }
+}
+
+#[test]
+fn another_users_claim_in_the_environment_is_ignored() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    let _job = host.launch_as(61001, "").until_running();
+    let claim = host.status()["claims"][0]["id"].as_str().unwrap().to_owned();
+    assert_eq!(host.chosen_under(&format!("GPURUN_CLAIM={claim}"), "-m 1G"), None);
+}

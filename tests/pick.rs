@@ -1,0 +1,50 @@
+//! `gpurun pick` claims for those who cannot be wrapped.
+
+use crate::support::{Host, can_unshare, skip, until};
+
+#[test]
+fn it_prints_the_ids_and_keeps_the_claim_for_a_while() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    assert_eq!(host.run("gpurun pick -n 2").succeeds().says("for 1m").stdout, "0,1\n");
+    let began = std::time::Instant::now();
+    assert_eq!(host.run("gpurun pick --for 2s").succeeds().stdout, "2\n");
+    assert_eq!(host.run("gpurun pick --ids uuid").succeeds().stdout, host.uuid(2) + "\n");
+    assert!(began.elapsed().as_secs() >= 2);
+    assert_eq!(host.run("gpurun pick --no-wait").fails(124, "claimed").stdout, "");
+}
+
+#[test]
+fn on_mixed_cards_bare_output_is_right_without_the_order() {
+    let host = Host::with_gpus(["16G:T4", "80G:H100"]).instant();
+    host.sim("set 1 speed=1");
+    host.run("CUDA_VISIBLE_DEVICES=$(gpurun pick --model t4) gpusim job devices").prints("sees 0.");
+}
+
+#[test]
+fn with_pid_and_export_a_shell_owns_the_claim_and_its_children_use_it() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let script = r#"eval "$(gpurun pick --only 1 -m 10G --export --pid $$)"; echo $GPURUN_MEMORY_MIB; gpusim job devices use=6G say=running wait; true"#;
+    let shell = host.spawn(host.shell(script)).until_running().until_prints("10240\n");
+    assert_eq!((shell.devices(), host.available()), (vec![1], vec![24096, 24096 - 10240 - 8]));
+    shell.finish().succeeds();
+    until("its helper has gone", || host.helpers("gpurun-pick").is_empty());
+    assert_eq!(host.available(), [24096; 2]);
+}
+
+#[test]
+fn a_claim_by_pid_is_seen_from_another_pid_namespace() {
+    if !can_unshare() {
+        return skip("root, for a PID namespace");
+    }
+    let host = Host::with_gpus(["24G"]).instant();
+    host.run("gpurun pick --pid $$ && unshare --pid --fork --mount-proc gpurun --no-wait true; exit $?")
+        .fails(124, "is claimed by");
+}
+
+#[test]
+fn it_claims_nothing_for_a_process_that_is_gone_or_a_reader_that_is() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.run("gpurun pick --pid $(sh -c 'echo $$')").fails(125, "there is no process");
+    host.run("gpurun pick >/dev/full").fails(125, "cannot write to stdout");
+    assert_eq!(host.available(), [24096]);
+}

@@ -1,0 +1,113 @@
+//! `gpurun hold` sits on memory, visibly and for a bounded time, until its owner's next job.
+
+use nix::sys::signal::Signal;
+
+use crate::hold::patient_host;
+use crate::support::{Host, Job, is_root, skip, until};
+
+const ALL: u64 = 24096;
+
+fn reserve(host: &Host, options: &str) -> Job {
+    host.start(&format!("--default-signal gpurun hold {options}")).until_says("gpurun: holding")
+}
+
+#[test]
+fn it_waits_for_its_share_then_is_listed_with_it_until_ctrl_c() {
+    let host = patient_host(["24G", "24G"]);
+    let stranger = host.stranger(0, "use=20G");
+    let hold = host.start("--default-signal gpurun hold --only 0 -m 50% --for 24h").until_queued();
+    stranger.finish();
+    let hold = hold.until_says("holding GPU 0 (Simulated GPU), 12 GiB, for 1d");
+    host.until_free(0, |free| free == ALL - 12288 - 8);
+    let status = host.status();
+    let listed = &status["gpus"][0]["processes"][0];
+    assert_eq!((listed["name"].as_str(), listed["used_mib"].as_u64()), (Some("gpurun-keeper"), Some(12288)));
+    assert_eq!(status["gpus"][0]["available_mib"], ALL - 12288 - 8);
+    host.run("gpurun status").prints("holds 12 GiB, ends in 23h59m");
+    hold.signal(Signal::SIGINT);
+    assert_eq!(hold.finish().code, -(Signal::SIGINT as i32));
+    assert!(host.claim_files().is_empty());
+    host.until_free(0, |free| free == ALL);
+}
+
+#[test]
+fn it_ends_on_time_even_while_suspended() {
+    let host = patient_host(["24G"]);
+    let hold = reserve(&host, "--for 4s");
+    hold.signal(Signal::SIGSTOP);
+    host.until_free(0, |free| free == ALL);
+    assert_eq!(host.available(), [ALL]);
+    hold.signal(Signal::SIGCONT);
+    hold.finish().succeeds().says("the hold has ended");
+}
+
+#[test]
+fn with_all_it_takes_each_gpu_as_it_frees_and_keeps_it_warm() {
+    let host = patient_host(["24G", "24G"]);
+    let stranger = host.stranger(0, "use=20G");
+    let hold = reserve(&host, "-n all -m 10000 --keep-warm").until_says("holding GPU 1").until_queued();
+    until("GPU 1 ticks", || host.get("1 kernels") >= 2);
+    stranger.finish();
+    let _hold = hold.until_says("holding GPU 0");
+    until("GPU 0 ticks", || host.get("0 kernels") >= 2);
+    assert_eq!(host.available(), [ALL - 10000 - 8; 2]);
+    host.run("gpurun status").prints("kept warm");
+}
+
+#[test]
+fn the_owners_job_takes_it_over_with_no_gap_and_it_returns_afterwards() {
+    let host = patient_host(["24G", "24G"]);
+    let _hold = reserve(&host, "--only 1");
+    for _ in 0..2 {
+        let job = host.start("gpurun gpusim job devices say=running wait show-free use=23G").until_running();
+        assert_eq!((job.devices(), host.get("1 live_contexts")), (vec![1], 0));
+        assert!(host.get("1 free") <= 1024 + 526);
+        job.finish().succeeds().prints("free 23570");
+        host.until_free(1, |free| free <= 1024);
+        until("it is listed again", || host.get("1 live_contexts") == 1);
+    }
+}
+
+#[test]
+fn a_smaller_job_takes_only_its_part_and_a_larger_one_adds_to_it() {
+    let host = patient_host(["24G"]);
+    let _hold = reserve(&host, "-m 12G");
+    let small = host.start("gpurun -m 4G gpusim job use=4G say=running wait").until_running();
+    assert!((ALL - 12288..ALL - 12288 + 1024).contains(&host.get("0 free")));
+    assert_eq!(host.available(), [ALL - 12288 - 8]);
+    small.finish().succeeds();
+    let large = host.start("gpurun --hold -m 20G gpusim job say=running wait use=20G").until_running();
+    host.until_free(0, |free| free == ALL - 20480);
+    assert_eq!(host.available(), [ALL - 20480]);
+    large.finish().succeeds();
+}
+
+#[test]
+fn a_job_that_sizes_itself_from_nvml_finds_it_released() {
+    let host = patient_host(["24G"]);
+    host.sim("set 0 mode=3");
+    let _hold = reserve(&host, "");
+    let outcome = host.run("gpurun --hold=until-exec sh -c 'gpusim get 0 free; gpusim job use=23G'").succeeds();
+    assert_eq!(outcome.stdout, "24096\n");
+}
+
+#[test]
+fn a_second_hold_does_not_take_over_the_first() {
+    let host = patient_host(["24G"]);
+    let _hold = reserve(&host, "-m 20G");
+    host.run("gpurun hold --no-wait -m 20G").fails(124, "cannot start now");
+}
+
+#[test]
+fn nobody_elses_job_takes_it_over_and_their_waiting_does_not_keep_the_owner_out() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = patient_host(["24G"]).shared();
+    let hold = host.start_as(61001, "gpurun hold").until_says("holding");
+    let other = host.launch_as(61002, "-m 1G").until_says("GPU 0 is held by 61001's hold");
+    host.start_as(61001, "gpurun gpusim job use=23G").finish().succeeds();
+    assert!(!other.is_running());
+    hold.kill();
+    other.until_running();
+}
