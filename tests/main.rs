@@ -3,6 +3,7 @@
 mod chaos;
 mod choosing;
 mod claims;
+mod completions;
 mod hold;
 mod ledger;
 mod limit;

@@ -1,7 +1,7 @@
 //! Completion scripts, generated from the options. After them they complete the wrapped command,
 //! which clap's own generators do not.
 
-use clap::{Arg, Command};
+use clap::{Arg, ArgAction, Command};
 use itertools::Itertools;
 
 use super::{Shell, whole_command};
@@ -11,6 +11,7 @@ struct Flag {
     names: Vec<String>,
     help: String,
     value: Option<Value>,
+    is_repeatable: bool,
 }
 
 struct Value {
@@ -41,6 +42,7 @@ impl Context {
                 choices: choices(arg),
                 is_optional: arg.is_require_equals_set(),
             }),
+            is_repeatable: matches!(arg.get_action(), ArgAction::Append),
         };
         Self {
             word: word.to_owned(),
@@ -51,10 +53,25 @@ impl Context {
     }
 }
 
-/// The first clause, without the characters that would need quoting.
+/// The first clause, without the brackets that would end a description in zsh.
 fn summary(help: Option<&clap::builder::StyledStr>) -> String {
     let text = help.map(ToString::to_string).unwrap_or_default();
-    text.split([';', '(']).next().unwrap_or("").trim().replace(['\'', '`', '[', ']'], "")
+    text.split([';', '(']).next().unwrap_or("").trim().replace(['`', '[', ']'], "")
+}
+
+/// For zsh and fish alike.
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// A regular expression for the words whose value is the next word: `--min-free`, `-m`, and `-m` last in `-qxm`.
+fn valued(contexts: &[Context]) -> String {
+    let flags = || contexts.iter().flat_map(|context| &context.flags);
+    let takes_next_word = |flag: &&Flag| flag.value.as_ref().is_some_and(|value| !value.is_optional);
+    let names = || flags().filter(takes_next_word).flat_map(|flag| &flag.names).unique();
+    let letters = names().filter(|name| !name.starts_with("--")).map(|name| &name[1..]).join("");
+    let long = names().filter_map(|name| name.strip_prefix("--")).join("|");
+    format!("^(-[^-{letters}]*[{letters}]|--({long}))$")
 }
 
 pub fn script(shell: Shell) -> String {
@@ -63,26 +80,18 @@ pub fn script(shell: Shell) -> String {
     let subcommands = command.get_subcommands().map(|sub| Context::new(sub.get_name(), sub));
     let contexts: Vec<Context> = std::iter::once(Context::new("", &command)).chain(subcommands).collect();
     let words = contexts[1..].iter().map(|context| &context.word).join(" ");
-    let takes_next_word = |flag: &&Flag| flag.value.as_ref().is_some_and(|value| !value.is_optional);
-    let valued = contexts
-        .iter()
-        .flat_map(|context| &context.flags)
-        .filter(takes_next_word)
-        .flat_map(|flag| &flag.names)
-        .unique()
-        .join(" ");
     let (template, table) = match shell {
         Shell::Bash => (include_str!("templates/bash"), bash(&contexts)),
         Shell::Zsh => (include_str!("templates/zsh"), zsh(&contexts)),
         Shell::Fish => (include_str!("templates/fish"), fish(&contexts)),
     };
-    template.replace("@TABLE@", &table).replace("@WORDS@", &words).replace("@VALUED@", &valued)
+    template.replace("@TABLE@", &table).replace("@WORDS@", &words).replace("@VALUED@", &valued(&contexts))
 }
 
 fn bash(contexts: &[Context]) -> String {
     let options = contexts.iter().map(|context| {
         let names = context.flags.iter().flat_map(|flag| &flag.names).join(" ");
-        format!("        '{}') options='{names}' operands='{}' ;;", context.word, context.operands.trim())
+        format!("        '{}') options='{names}' operands='{}' ;;", context.word, context.operands)
     });
     let choices = contexts[0].flags.iter().filter_map(|flag| {
         let value = flag.value.as_ref().filter(|value| !value.choices.is_empty())?;
@@ -96,34 +105,29 @@ fn bash(contexts: &[Context]) -> String {
 }
 
 fn zsh(contexts: &[Context]) -> String {
-    let spec = |flag: &Flag, name: &String| match &flag.value {
-        None => format!("'{name}[{}]'", flag.help),
-        Some(value) => {
-            let joint = match (name.starts_with("--"), value.is_optional) {
-                (false, _) => "+",
-                (true, false) => "=",
-                (true, true) => "=-",
-            };
-            let action = if value.choices.is_empty() { " ".to_owned() } else { format!("({})", value.choices) };
-            format!(
-                "'{name}{joint}[{}]:{}{}:{action}'",
-                flag.help,
-                if value.is_optional { ":" } else { "" },
-                value.name
-            )
-        }
+    let spec = |flag: &Flag, name: &String| {
+        let rivals = if flag.is_repeatable { "*".to_owned() } else { format!("({})", flag.names.join(" ")) };
+        let Some(value) = &flag.value else { return format!("{rivals}{name}[{}]", flag.help) };
+        let (joint, colons) = match (name.starts_with("--"), value.is_optional) {
+            (false, _) => ("+", ":"),
+            (true, false) => ("=", ":"),
+            (true, true) => ("=-", "::"),
+        };
+        let action = if value.choices.is_empty() { " ".to_owned() } else { format!("({})", value.choices) };
+        format!("{rivals}{name}{joint}[{}]{colons}{}:{action}", flag.help, value.name)
     };
     let arm = |context: &Context| {
         let specs = context.flags.iter().flat_map(|flag| flag.names.iter().map(move |name| spec(flag, name)));
-        let operand = (!context.operands.trim().is_empty()).then(|| format!("'1:shell:({})'", context.operands));
-        format!(
-            "  '{}') specs=(\n{}  ) ;;\n",
-            context.word,
-            specs.chain(operand).map(|spec| format!("    {spec}\n")).join("")
-        )
+        let operand = (!context.operands.is_empty()).then(|| format!("1:shell:({})", context.operands));
+        let lines = specs.chain(operand).map(|spec| format!("      {}\n", quote(&spec))).join("");
+        format!("    '{}') specs=(\n{lines}    ) ;;\n", context.word)
     };
-    let described = contexts[1..].iter().map(|context| format!("  '{}:{}'\n", context.word, context.about)).join("");
-    format!("subcommands=(\n{described})\ncase $sub in\n{}esac", contexts.iter().map(arm).join(""))
+    let described = |context: &Context| format!("    {}\n", quote(&format!("{}:{}", context.word, context.about)));
+    format!(
+        "  subcommands=(\n{}  )\n  case $sub in\n{}  esac",
+        contexts[1..].iter().map(described).join(""),
+        contexts.iter().map(arm).join("")
+    )
 }
 
 fn fish(contexts: &[Context]) -> String {
@@ -134,20 +138,24 @@ fn fish(contexts: &[Context]) -> String {
             if context.word.is_empty() { "launch" } else { &context.word }
         );
         if !context.word.is_empty() {
-            lines.push(format!("complete -c gpurun -n __gpurun_at_start -a {} -d '{}'", context.word, context.about));
+            lines.push(format!(
+                "complete -c gpurun -n __gpurun_at_start -a {} -d {}",
+                context.word,
+                quote(&context.about)
+            ));
         }
-        if !context.operands.trim().is_empty() {
+        if !context.operands.is_empty() {
             lines.push(format!("{within} -a '{}'", context.operands));
         }
         for flag in &context.flags {
             let names = flag.names.iter().map(|name| {
                 name.strip_prefix("--").map_or_else(|| format!("-s {}", &name[1..]), |long| format!("-l {long}"))
             });
-            let value = flag
-                .value
-                .as_ref()
-                .map(|value| format!(" {} -a '{}'", if value.is_optional { "-f" } else { "-x" }, value.choices));
-            lines.push(format!("{within} {}{} -d '{}'", names.format(" "), value.unwrap_or_default(), flag.help));
+            let value = flag.value.as_ref().map(|value| match value.choices.as_str() {
+                "" => " -x".to_owned(),
+                choices => format!(" {} -a '{choices}'", if value.is_optional { "-f" } else { "-x" }),
+            });
+            lines.push(format!("{within} {}{} -d {}", names.format(" "), value.unwrap_or_default(), quote(&flag.help)));
         }
     }
     lines.join("\n")
