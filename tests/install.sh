@@ -1,0 +1,77 @@
+#!/bin/sh
+# Installs the working tree in each way that docs/install.md describes, and launches a job with each result.
+# Needs cargo, git, cc, objdump and python3 with venv.
+set -eu
+cd "$(dirname "$0")/.."
+checkout=$PWD
+mkdir -p "${CARGO_TARGET_DIR:-target}"
+target=$(cd "${CARGO_TARGET_DIR:-target}" && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+trap 'exit 1' HUP INT TERM
+
+fail() {
+    echo "tests/install.sh: $*" >&2
+    exit 1
+}
+
+programs() {
+    find "$1/bin" -mindepth 1 -printf '%f\n' | sort
+}
+
+# check PREFIX [PROGRAMS]: PREFIX/bin has gained gpurun and nothing else, and it passes over a GPU that is too small.
+check() {
+    added=$(programs "$1" | grep -vxF "${2:-}") || true
+    [ "$added" = gpurun ] || fail "expected only gpurun in $1/bin, found: $added"
+    said=$(env -i PATH="$1/bin:$scratch/sim:/usr/bin:/bin" LD_LIBRARY_PATH="$scratch/sim" \
+        GPUSIM="$1/machine" GPURUN_DIR="$1/ledger" \
+        sh -c 'gpusim init 8G 24G && gpurun --no-wait --min-free 10G gpusim job use=9G devices') ||
+        fail "$1/bin/gpurun launched no job"
+    [ "$said" = "sees 1." ] || fail "the job should see GPU 1, and said: $said"
+    echo "ok: $(basename "$1")"
+}
+
+# cargo_install PREFIX SOURCE...
+cargo_install() {
+    cargo install --quiet --locked --debug --target-dir "$target/install" --root "$@"
+    check "$1"
+}
+
+tests/sim/build.sh "$scratch/sim"
+
+# A repository of its own has the uncommitted changes too, and works where the checkout is shallow.
+git init --quiet "$scratch/repository"
+git ls-files -z --cached --others --exclude-standard |
+    tar -c --null --ignore-failed-read -T - | tar -x -C "$scratch/repository"
+git -C "$scratch/repository" add --all
+git -C "$scratch/repository" -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false \
+    commit --quiet --message 'Working tree'
+
+version=$(cargo pkgid | sed 's/.*[#@]//')
+cargo package --quiet --locked --no-verify --allow-dirty
+# With new times, so that cargo cannot take an earlier build for this one.
+tar -xzm -f "$target/package/gpurun-$version.crate" -C "$scratch"
+
+rm -f "$target"/wheels/gpurun_cli-*.whl
+scripts/build-wheel.sh
+
+cd "$scratch"
+cargo_install "$scratch/from-git" --git "file://$scratch/repository"
+cargo_install "$scratch/from-archive" --path "gpurun-$version"
+
+python3 -m venv from-wheel
+before=$(programs from-wheel)
+from-wheel/bin/pip install --quiet --disable-pip-version-check --no-index \
+    "$target/wheels/gpurun_cli-$version"-*manylinux2014*.whl
+check "$scratch/from-wheel" "$before"
+
+cmp "$checkout/docs/gpurun.1" from-wheel/share/man/man1/gpurun.1
+cmp "$checkout/completions/gpurun.bash" from-wheel/share/bash-completion/completions/gpurun
+cmp "$checkout/completions/_gpurun" from-wheel/share/zsh/site-functions/_gpurun
+cmp "$checkout/completions/gpurun.fish" from-wheel/share/fish/vendor_completions.d/gpurun.fish
+echo "ok: the wheel has the man page and the completions"
+
+newest=$(objdump -p -T from-wheel/bin/gpurun | grep -o 'GLIBC_[0-9A-Z_.]*' | sort -uV | tail -n 1)
+[ -n "$newest" ] || fail "objdump found no glibc version in the wheel's binary"
+[ "$(printf '%s\n' "$newest" GLIBC_2.17 | sort -V | tail -n 1)" = GLIBC_2.17 ] || fail "the wheel's binary needs $newest"
+echo "ok: the wheel needs nothing newer than $newest"
