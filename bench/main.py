@@ -1,0 +1,58 @@
+"""Builds what the measurements need, and runs those that were asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import real
+import simulated
+from rig import Gpu, NoGpuError, Rig
+
+ROOT = Path(__file__).resolve().parent.parent
+SIMULATED = {measurement.__name__: measurement for measurement in (simulated.crowd, simulated.scaling)}
+REAL = {m.__name__: m for m in (real.launch, real.reaction, real.hand_over, real.waiter, real.training, real.hold)}
+WITH_PEERS = {"launch", "reaction"}
+
+
+def on_simulated_driver(names: list[str], tools: Path) -> None:
+    print(f"Simulated driver, 8 GPUs, {os.cpu_count()} cores")
+    subprocess.run([ROOT / "tests/sim/build.sh", tools], check=True)
+    for name in names:
+        with contextlib.closing(Rig({"LD_LIBRARY_PATH": str(tools), "GPUSIM": f"{tools}/machine"})) as rig:
+            rig.env.pop("CUDA_VISIBLE_DEVICES", None)
+            SIMULATED[name](rig)
+
+
+def on_real_gpu(names: list[str], tools: Path) -> None:
+    try:
+        gpu = Gpu()
+    except NoGpuError as reason:
+        print(f"Nothing was measured on a real GPU: {reason}.")
+        return
+    print(f"{gpu.name}, {os.cpu_count()} cores")
+    if WITH_PEERS.intersection(names):
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tools, *real.PEERS], check=True)
+    for name in names:
+        with contextlib.closing(Rig({"CUDA_VISIBLE_DEVICES": gpu.uuid, "PYTHONPATH": str(tools)})) as rig:
+            REAL[name](rig, gpu)
+
+
+def main(wanted: list[str]) -> None:
+    known = [*SIMULATED, *REAL]
+    if not set(wanted) <= set(known):
+        sys.exit(f"The measurements are: {' '.join(known)}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PATH"] = f"{folder}:{folder}/bin:{os.environ['PATH']}"
+        subprocess.run(["cc", "-O2", "-o", f"{folder}/probe", ROOT / "bench/probe.c", "-ldl"], check=True)
+        for group, run in [(SIMULATED, on_simulated_driver), (REAL, on_real_gpu)]:
+            if names := [name for name in wanted or known if name in group]:
+                run(names, Path(folder))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

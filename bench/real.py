@@ -1,0 +1,136 @@
+"""Measurements on a real GPU. Every tool runs with its defaults and asks for 10 GiB."""
+
+from __future__ import annotations
+
+import importlib.util
+import random
+import statistics
+import time
+
+from measure import Crowd, cpu_percent, duration, memory_mib, show, spread
+from rig import CUDA_JOB, JOBS, PYTHON, Gpu, Job, Rig, until
+
+PEERS = ["reslock==0.12.3", "gpu-gate==0.2.0", "nvitop==1.7.2"]
+NVISEL = 'until ids=$(nvisel -n 1 -f 10GiB); do sleep 1; done; CUDA_VISIBLE_DEVICES=$ids exec "$@"'
+REQUEST = ["-m", "10G"]
+
+
+def _tools(rig: Rig) -> dict[str, list[str]]:
+    state = f"{rig.path}/reslock.json"
+    rig.run("reslock", "init", "--state", state)
+    return {
+        "gpurun": ["gpurun", *REQUEST],
+        "reslock": ["reslock", "run", "--state", state, "--vram", "10G", "--"],
+        "gpu-gate": ["gpu-gate", "run", "--min-free-mb", "10240", "--"],
+        "nvisel in a 1 s loop": ["sh", "-c", NVISEL, "sh"],
+    }
+
+
+def _occupy(rig: Rig) -> Job:
+    """Fills the card. At the next line of input it frees the memory; at the end of input it exits."""
+    occupant = rig.start(*CUDA_JOB, "leave=2048", "say=full", "wait", "free", "say=freed", "wait")
+    occupant.expect("full")
+    return occupant
+
+
+def launch(rig: Rig, _gpu: Gpu) -> None:
+    tools = _tools(rig)
+    pair = [["probe", "floor"], [*tools.pop("gpurun"), "true"]]
+    # In turns and with a pause, so that neither runs into the other's shutdown of the driver.
+    samples = []
+    for command in pair * 60:
+        time.sleep(0.02)
+        samples.append(duration(rig, command))
+    show("bare NVML start and one reading", spread(samples[0::2]))
+    show("launch of true, gpurun", spread(samples[1::2]))
+    show("launch of true, gpurun, back to back", spread([duration(rig, pair[1]) for _ in range(60)]))
+    for name, tool in tools.items():
+        show(f"launch of true, {name}", spread([duration(rig, [*tool, "true"]) for _ in range(7)]))
+
+
+def reaction(rig: Rig, _gpu: Gpu) -> None:
+    chance = random.Random(1)
+
+    def react(tool: list[str], by_exit: bool) -> float:
+        occupant = _occupy(rig)
+        waiter = rig.start(*tool, "probe", "start")
+        # At a random point of the waiter's polling.
+        if tool[0] == "gpurun":
+            waiter.expect("waiting")
+            time.sleep(chance.uniform(0.05, 0.15))
+        else:
+            time.sleep(chance.uniform(1.5, 3.5))
+        if by_exit:
+            occupant.kill()
+            freed = time.monotonic()
+        else:
+            occupant.proceed()
+            freed = float(occupant.expect("freed"))
+        delay = float(waiter.expect("started")) - freed
+        waiter.finish()
+        rig.end_jobs()
+        return delay
+
+    tools = _tools(rig)
+    show("reaction to freed memory, gpurun", spread([react(tools["gpurun"], by_exit=False) for _ in range(40)]))
+    for name, tool in tools.items():
+        count = 40 if name == "gpurun" else 5
+        show(f"reaction to an exit, {name}", spread([react(tool, by_exit=True) for _ in range(count)]))
+
+
+def hand_over(rig: Rig, _gpu: Gpu) -> None:
+    jobs = Crowd(rig, [[]] * 41, running=1)
+    show("from one job's exit to the next one's start", spread([jobs.hand_over() for _ in range(40)]))
+    jobs.drain()
+
+
+def waiter(rig: Rig, gpu: Gpu) -> None:
+    _occupy(rig)
+    used = gpu.used()
+    for name, request in [("for 10 GiB", REQUEST), ("for an idle GPU", [])]:
+        waiters = Crowd(rig, [request])
+        pids = rig.processes()
+        cost = f"{cpu_percent(pids, 8):.2f}% of a core, {memory_mib(pids, 'Rss'):.0f} MiB RSS"
+        show(f"one waiter {name}", f"{cost}, {gpu.used() - used} MiB of GPU memory")
+        waiters.kill()
+    waiters = Crowd(rig, [REQUEST] * 500)
+    pids = rig.processes()
+    show(
+        "500 waiters together", f"{cpu_percent(pids, 6):.2f}% of a core, {memory_mib(pids, 'Private'):.0f} MiB private"
+    )
+    waiters.kill()
+
+
+def training(rig: Rig, gpu: Gpu) -> None:
+    if importlib.util.find_spec("torch") is None:
+        show("training beside 50 waiters", "not measured: needs PyTorch")
+        return
+    trainer = rig.start(PYTHON, str(JOBS / "train.py"), str(gpu.capacity - 4096), "2")
+    trainer.expect("trained")
+
+    def speed() -> float:
+        trainer.proceed()
+        return float(trainer.expect("speed"))
+
+    speed()
+    alone, beside = [], []
+    for _ in range(4):
+        alone.append(speed())
+        waiters = Crowd(rig, [REQUEST] * 50)
+        beside.append(speed())
+        waiters.kill()
+    steps = [statistics.median(speeds) for speeds in (alone, beside)]
+    show("training alone, and beside 50 waiters", f"{steps[0]:.1f} and {steps[1]:.1f} steps/s")
+
+
+def hold(rig: Rig, gpu: Gpu) -> None:
+    def first_allocation(*options: str) -> float:
+        job = rig.start("gpurun", *options, "sh", "-c", 'probe start; exec "$@"', "sh", *CUDA_JOB, "take=64", "say=has")
+        started, allocated = float(job.expect("started")), float(job.expect("has"))
+        job.finish()
+        until("the card is empty", lambda: gpu.used() <= gpu.resting)
+        return allocated - started
+
+    samples = [(first_allocation(), first_allocation("--hold")) for _ in range(10)]
+    show("from exec to first allocation, without a hold", spread([pair[0] for pair in samples]))
+    show("from exec to first allocation, with --hold", spread([pair[1] for pair in samples]))
