@@ -17,9 +17,28 @@ pub fn job() -> Option<String> {
 }
 
 pub fn has_allocation() -> bool {
-    let signs = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE"];
+    let counts = ["SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE"];
     job().is_some()
-        && signs.iter().any(|name| variable(name).is_some_and(|value| name.ends_with("GPUS") || value != "0"))
+        && (listed_gpus().is_some() || counts.iter().any(|name| variable(name).is_some_and(|count| count != "0")))
+}
+
+/// The list of GPUs that we were given on this node.
+///
+/// Either of SLURM's lists may be about something else. sbatch copies the list of the step that it
+/// was called from, and srun takes the batch host's list to every node. The count is always ours.
+fn listed_gpus() -> Option<String> {
+    let count = variable("SLURM_GPUS_ON_NODE").and_then(|count| count.parse::<usize>().ok());
+    let is_one_node = variable("SLURM_JOB_NUM_NODES").as_deref() == Some("1");
+    let is_from_sbatch = variable("ENVIRONMENT").as_deref() == Some("BATCH");
+    match (variable("SLURM_STEP_GPUS"), variable("SLURM_JOB_GPUS")) {
+        // A step with as many GPUs as its job has the same ones.
+        (_, Some(whole_job)) if is_one_node && count == Some(whole_job.split(',').count()) => Some(whole_job),
+        // A batch job that has GPUs has a list of its own.
+        (Some(_), None) if is_from_sbatch && count.is_none() => None,
+        // A step without GPUs, perhaps away from the batch host.
+        (None, Some(_)) if !is_one_node && count.is_none() && variable("SLURM_STEP_ID").is_some() => None,
+        (step, whole_job) => step.or(whole_job),
+    }
 }
 
 /// The allocated GPUs' indices, where `visible` GPUs show that nothing hides the node's others.
@@ -27,13 +46,9 @@ pub fn has_allocation() -> bool {
 /// Device cgroups leave only the allocation visible and number it from 0, while SLURM's variables
 /// keep the node's numbers. Those then say nothing about what is visible.
 pub fn allocated_indices(visible: usize) -> Option<Vec<u32>> {
-    let indices = |name: &str| -> Option<Vec<u32>> {
-        variable(name)?.split(',').map(|index| index.trim().parse().ok()).collect()
-    };
     job()?;
-    let (step, whole_job) = (indices("SLURM_STEP_GPUS"), indices("SLURM_JOB_GPUS"));
-    let most = [&step, &whole_job].into_iter().flatten().map(Vec::len).max()?;
-    step.or(whole_job).filter(|indices| visible > most && indices.iter().all(|&index| (index as usize) < visible))
+    let indices: Vec<u32> = listed_gpus()?.split(',').map(|index| index.trim().parse().ok()).collect::<Option<_>>()?;
+    (visible > indices.len() && indices.iter().all(|&index| (index as usize) < visible)).then_some(indices)
 }
 
 /// Refuses a job with no GPU allocation on a node whose GPUs SLURM hands out.
