@@ -49,7 +49,7 @@ def main(wanted: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PATH"] = f"{folder}:{folder}/bin:{os.environ['PATH']}"
         subprocess.run(["cc", "-O2", "-o", f"{folder}/probe", ROOT / "bench/probe.c", "-ldl"], check=True)
-        for group, run in [(SIMULATED, on_simulated_driver), (REAL, on_real_gpu)]:
+        for group, run in [(list(SIMULATED), on_simulated_driver), (list(REAL), on_real_gpu)]:
             if names := [name for name in wanted or known if name in group]:
                 run(names, Path(folder))
 

@@ -11,6 +11,7 @@ mod machines;
 mod masks;
 mod nesting;
 mod pick;
+mod recipes;
 mod refusals;
 mod reservation;
 mod status;

@@ -95,7 +95,7 @@ impl Reader {
         }
     }
 
-    /// Until the next order, the descriptor becomes readable when a GPU leaves its range.
+    /// Until the next order, the descriptor becomes readable when a GPU leaves its range or fails.
     pub fn watch(&self, watches: Vec<Watch>) -> BorrowedFd<'_> {
         self.helper.channel.send(&Order::Watch(watches));
         self.helper.channel.as_fd()
@@ -154,7 +154,7 @@ fn serve(mut channel: Channel) {
 
 fn has_left(driver: &Driver, watch: &Watch) -> bool {
     let memory = driver.units.iter().find(|unit| unit.uuid == watch.gpu).and_then(|unit| unit.memory().ok());
-    memory.is_some_and(|memory| memory.free < watch.below || memory.free > watch.above)
+    memory.is_none_or(|memory| memory.free < watch.below || memory.free > watch.above)
 }
 
 /// Spaces polls by what they have been costing.

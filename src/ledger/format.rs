@@ -129,6 +129,7 @@ pub struct ClaimRecord {
     pub granted: Moment,
     pub hold: Option<HoldMode>,
     pub keep_warm: bool,
+    pub slurm_job: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

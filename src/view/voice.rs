@@ -36,7 +36,9 @@ fn write(text: &str, patience_ms: u16) {
 struct State {
     /// The live line's start of waiting and its text, while it is on the screen.
     live: Option<(Moment, String)>,
+    /// Of the reason that was logged last.
     gist: Option<u64>,
+    is_behind: bool,
     logged: Moment,
     gap: Duration,
 }
@@ -59,6 +61,12 @@ impl Voice {
     pub fn is_live(&self) -> bool {
         let is_in_foreground = || nix::unistd::tcgetpgrp(std::io::stderr()) == Ok(nix::unistd::getpgrp());
         self.verbosity > Verbosity::Quiet && terminal(std::io::stderr()).is_some() && is_in_foreground()
+    }
+
+    /// There is a live line to keep up, or a new reason that the log has yet to get.
+    pub fn has_more_to_say(&self) -> bool {
+        let state = self.state.borrow();
+        self.is_live() || (state.is_behind && self.verbosity > Verbosity::Quiet)
     }
 
     pub fn say(&self, text: &str) {
@@ -87,6 +95,7 @@ impl Voice {
             (state.gist, state.logged, state.gap) =
                 (Some(story.gist), now, (state.gap * 2).clamp(FIRST_GAP, LONGEST_GAP));
         }
+        state.is_behind = state.gist != Some(story.gist);
         if self.verbosity == Verbosity::Quiet || !(is_live || is_news) {
             return is_news;
         }

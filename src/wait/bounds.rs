@@ -18,7 +18,8 @@ use crate::view::voice::Voice;
 /// The claim that we draw on. tmux and sbatch copy environments, so the variable alone proves nothing.
 pub fn parent(entries: &Entries) -> Option<&Claim> {
     let claim = entries.claim(variable(CLAIM)?.parse().ok()?)?;
-    (claim.user == our_uid() && matches!(claim.record.kind, Kind::Job | Kind::Pick)).then_some(claim)
+    let is_same_job = slurm::job().is_none_or(|job| claim.record.slurm_job == Some(job));
+    (claim.user == our_uid() && is_same_job && matches!(claim.record.kind, Kind::Job | Kind::Pick)).then_some(claim)
 }
 
 /// Worked out once: a card that is lost later must not shift the meaning of an inherited index.

@@ -6,6 +6,7 @@ mod rest;
 mod seat;
 mod take;
 mod tell;
+mod watch;
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;

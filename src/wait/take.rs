@@ -111,6 +111,7 @@ impl Wait<'_> {
             kind,
             label: self.wish.label.clone(),
             granted,
+            slurm_job: crate::gpu::slurm::job(),
             hold: if is_final { self.wish.hold } else { Some(HoldMode::UntilCuda) },
             keep_warm: self.wish.keep_warm && is_final,
             place: self.own_verdict(look).map(|verdict| verdict.place).unwrap_or_default(),

@@ -46,7 +46,7 @@ class Allocations(ClusterTest):
     def test_job_submitted_from_a_step_does_not_take_on_its_gpus(self) -> None:
         self.shut_gate()
         inner = f"sbatch --parsable --nodelist=n1 --gres=gpu:1 --wrap='gpurun {DEVICES}' >inner"
-        outer = self.submit(f'srun sh -c "{inner}; exec python outer"', "--gres=gpu:1")
+        outer = self.submit(f'srun gpurun sh -c "{inner}; exec python outer"', "--gres=gpu:1")
         outer.wait_for("outer on n1 sees 0.")
         job = Job(self.cluster, outer.folder, (outer.folder / "inner").read_text().strip())
         self.assert_ends(job, SUCCESS, "sees 1.")
