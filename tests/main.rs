@@ -4,6 +4,7 @@ mod chaos;
 mod choosing;
 mod claims;
 mod completions;
+mod formats;
 mod hold;
 mod ledger;
 mod limit;
