@@ -68,7 +68,7 @@ class Crowd:
         for _ in range(running):
             self.stamps.readline()
         until("all wait", lambda: queue.exists() and len(os.listdir(queue)) == len(requests) - running, 0.05)
-        until("those far back sleep", lambda: list(rig.processes().values()).count("gpurun-nvml") <= 4, 0.2)
+        until("those far back sleep", lambda: list(rig.processes().values()).count("gpurun-nvml") <= 12, 0.2)
 
     def hand_over(self) -> float:
         """From one job's last instruction to the next one's first."""

@@ -175,7 +175,7 @@ fn waiters_far_back_do_without_the_driver_and_move_up_when_those_ahead_die_or_st
 fn a_waiter_far_back_overtakes_as_soon_as_it_alone_can_start() {
     let host = Host::with_gpus(["24G"; 2]).instant();
     let [_busy, freed] = [0, 1].map(|gpu| host.stranger(gpu, "use=20G"));
-    let _blocked: Vec<Job> = (0..8).map(|_| host.launch("--only 0").until_queued()).collect();
+    let _blocked: Vec<Job> = (0..10).map(|_| host.launch("--only 0").until_queued()).collect();
     let last = host.launch("--only 1").until_queued();
     freed.finish();
     last.until_running();

@@ -80,7 +80,6 @@ fn fault(error: NvmlError) -> Fault {
 /// The readings that cost enough to be left out when nobody needs them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Extras {
-    /// Read anyway where there are several GPUs, since it breaks ties.
     pub load: bool,
     pub links: bool,
 }
@@ -231,8 +230,8 @@ impl Driver {
 
     pub fn snapshot(&mut self, extras: Extras) -> Snapshot {
         let has_mps_daemon = mps::daemon_is_running();
-        let with_load = extras.load || self.units.len() > 1;
-        let gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(with_load, has_mps_daemon)).collect();
+
+        let gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, has_mps_daemon)).collect();
         if extras.links && self.links.len() != self.units.len() {
             self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();
         }

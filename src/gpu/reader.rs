@@ -126,6 +126,8 @@ fn serve(mut channel: Channel) {
         Ok(driver) => driver,
         Err(failure) => return channel.send(&Report::Failed(failure)),
     };
+    // The first listing is slow, and the first snapshot may be wanted in a hurry.
+    driver.units.iter().for_each(|unit| drop(unit.processes()));
     channel.send(&Report::Ready);
     let mut refreshed = Moment::now();
     let mut watches: Vec<Watch> = Vec::new();

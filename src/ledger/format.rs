@@ -207,6 +207,11 @@ impl Ticket {
         format!("{:016x}-{}-{:08x}-{:08x}-{:016x}", self.arrived.0, self.id, self.user, self.scope, self.class)
     }
 
+    /// Whether `other` is a later request of the same user.
+    pub fn precedes(&self, other: &Self) -> bool {
+        self.user == other.user && self < other
+    }
+
     pub fn shares_scope(&self, other: &Self) -> bool {
         (self.user, self.scope) == (other.user, other.scope)
     }

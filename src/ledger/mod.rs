@@ -26,7 +26,7 @@ use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
 use self::format::{ClaimRecord, Id, Kind, Ticket, Turn, claim_file};
 use self::marks::Marks;
 pub use self::own::Own;
-pub use self::queue::{Line, Waiter};
+pub use self::queue::{Line, Reach, Waiter};
 use crate::error::Result;
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::signals::{Signals, Unstoppable};
@@ -97,14 +97,14 @@ impl Ledger {
         claims::read(&self.top)
     }
 
-    /// `us` is put in the queue, whether or not it has been filed yet.
+    /// `us` is put in the queue, whether or not it has been filed yet, and its lines reach up to us.
     pub fn entries(&self, us: Option<&Waiter>) -> Result<Entries> {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
         let tickets = self.tickets()?;
         let claims = self.claims()?;
         let has_started = |id: Id| claims.iter().any(|claim| claim.id == id && claim.record.kind != Kind::Gathering);
         let waiting: Vec<Ticket> = tickets.into_iter().filter(|ticket| !has_started(ticket.id)).collect();
-        let lines = queue::lines(&self.queue, &waiting, us)?;
+        let lines = queue::lines(&self.queue, &waiting, us, Reach::UpToUs)?;
         let mut turns = HashMap::new();
         for user in lines.iter().map(|line| line.head.ticket.user) {
             turns.entry(user).or_insert_with(|| turns::read(&self.top, user));
@@ -112,9 +112,9 @@ impl Ledger {
         Ok(Entries { claims, lines, turns, tickets: waiting })
     }
 
-    /// Moves `us` to the line that our changed request belongs to.
-    pub fn regroup(&self, entries: &mut Entries, us: &Waiter) -> Result<()> {
-        entries.lines = queue::lines(&self.queue, &entries.tickets, Some(us))?;
+    /// Forms the lines anew, for a changed request or a longer reach.
+    pub fn regroup(&self, entries: &mut Entries, us: &Waiter, reach: Reach) -> Result<()> {
+        entries.lines = queue::lines(&self.queue, &entries.tickets, Some(us), reach)?;
         Ok(())
     }
 

@@ -26,6 +26,13 @@ pub struct Line {
     pub tickets: Vec<Ticket>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Leaves out our user's later requests, which have no say in our own turn.
+    UpToUs,
+    Everyone,
+}
+
 /// Every name in the queue, dead ones too, in order of arrival.
 pub fn tickets(queue: &Folder) -> Result<Vec<Ticket>> {
     let mut tickets = queue.list(Ticket::parse)?;
@@ -67,9 +74,11 @@ pub fn awake_waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {
 }
 
 /// Groups `tickets`. `us` is taken as given, whether or not it has been filed yet.
-pub fn lines(queue: &Folder, tickets: &[Ticket], us: Option<&Waiter>) -> Result<Vec<Line>> {
+pub fn lines(queue: &Folder, tickets: &[Ticket], us: Option<&Waiter>, reach: Reach) -> Result<Vec<Line>> {
+    let is_left_out =
+        |ticket: &Ticket, us: &Ticket| ticket.id == us.id || (reach == Reach::UpToUs && us.precedes(ticket));
     let mut ordered: Vec<Ticket> =
-        tickets.iter().copied().filter(|t| us.is_none_or(|us| us.ticket.id != t.id)).collect();
+        tickets.iter().copied().filter(|ticket| us.is_none_or(|us| !is_left_out(ticket, &us.ticket))).collect();
     if let Some(us) = us {
         ordered.insert(ordered.partition_point(|ticket| *ticket < us.ticket), us.ticket);
     }

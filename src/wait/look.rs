@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::gpu::nvml::{DriverFailure, Extras};
 use crate::gpu::reader::{Answer, Reader};
 use crate::gpu::{Fault, Snapshot, Uuid};
-use crate::ledger::{Entries, Ledger};
+use crate::ledger::{Entries, Ledger, Line, Reach};
 use crate::owners::{self, Owners};
 use crate::policy::never::{self, Never};
 use crate::policy::{self, Decision, Scene, Verdict};
@@ -67,15 +67,24 @@ macro_rules! answered {
 
 impl Wait<'_> {
     pub(super) fn look(&mut self) -> Result<std::result::Result<Look, Setback>> {
+        let look = self.read(false)?;
+        // The load takes milliseconds to read, and matters only where there is a choice.
+        let has_choice = |look: &Look| matches!(self.own_decision(look), Some(Decision::Start { placements, reason }) if reason.qualifying() > placements.len());
+        match look {
+            Ok(look) if has_choice(&look) && look.snapshot.gpus.iter().all(|gpu| gpu.load.is_none()) => self.read(true),
+            look => Ok(look),
+        }
+    }
+
+    fn read(&mut self, breaks_ties: bool) -> Result<std::result::Result<Look, Setback>> {
         let mut reader = self.reader.take().map_or_else(Reader::start, Ok)?;
         answered!(self.hear_out(|until| reader.ready(self.signals, until))?);
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
         let ledger = Ledger::open(&self.path)?;
         let mut entries = ledger.entries(Some(&self.seat.waiter))?;
-        let load = entries
-            .lines
-            .iter()
-            .any(|line| line.head.record.request.as_ref().is_some_and(|request| request.max_util.is_some()));
+        let limits_load =
+            |line: &Line| line.head.record.request.as_ref().is_some_and(|request| request.max_util.is_some());
+        let load = breaks_ties || entries.lines.iter().any(limits_load);
         reader.order(Extras { load, links: self.wish.ask.request.count.is_several() });
         let (snapshot, taken) = answered!(self.hear_out(|until| reader.collect(self.signals, until))?);
         self.reader = Some(reader);
@@ -107,9 +116,9 @@ impl Wait<'_> {
             .map(|gpu| gpu.uuid.clone())
             .collect();
         let before = self.seat.waiter.ticket;
-        self.seat.ask_for(allowed, parent.map(|parent| parent.id), self.gathered.is_some());
+        self.seat.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), self.gathered.is_some());
         if self.seat.waiter.ticket != before {
-            ledger.regroup(&mut entries, &self.seat.waiter)?;
+            ledger.regroup(&mut entries, &self.seat.waiter, Reach::UpToUs)?;
         }
         let mut look = Look { ledger, entries, snapshot, taken, owners: Owners::new(), bars, verdicts: Vec::new() };
         self.judge(&mut look);

@@ -8,8 +8,8 @@ use super::seat::Standing;
 use super::{Setback, Wait};
 use crate::error::Result;
 use crate::gpu::reader::Reader;
-use crate::ledger::Ledger;
 use crate::ledger::bell::Ring;
+use crate::ledger::{Ledger, Reach};
 use crate::policy::{Decision, Verdict};
 use crate::sys::process::pidfd;
 use crate::units::Moment;
@@ -21,10 +21,14 @@ pub const HEARTBEAT: Duration = Duration::from_secs(2);
 
 impl Wait<'_> {
     /// Returns when the next look is due.
-    pub(super) fn rest(&mut self, look: Look) -> Result<()> {
+    pub(super) fn rest(&mut self, mut look: Look) -> Result<()> {
         let standing = self.seat.standing(&look.ledger, &look.entries.tickets)?;
         if standing.is_lead() {
             let us = self.seat.waiter.ticket;
+            if look.entries.tickets.iter().any(|ticket| us.precedes(ticket)) {
+                look.ledger.regroup(&mut look.entries, &self.seat.waiter, Reach::Everyone)?;
+                self.judge(&mut look);
+            }
             let is_ours = |verdict: &&Verdict| {
                 verdict.waiter != us.id && look.entries.lines[verdict.line].head.ticket.shares_scope(&us)
             };

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::gpu::Uuid;
+use crate::gpu::{Snapshot, Uuid};
 use crate::ledger::bell::{Bell, Ring};
 use crate::ledger::format::{FORMAT, Id, Label, Ticket, WaiterRecord};
 use crate::ledger::{Ledger, Own, Waiter};
@@ -18,8 +18,9 @@ use crate::request::Ask;
 use crate::sys::process::{boot_id, namespace, our_uid};
 use crate::units::Moment;
 
-/// How many of a scope's waiters keep the driver open.
-const FRONT: usize = 4;
+/// How many of a scope's waiters keep the driver open, beyond one for each GPU.
+const SPARE: usize = 3;
+const LONGEST_FRONT: usize = 12;
 
 fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -32,6 +33,7 @@ pub struct Standing {
     pub ahead: Vec<Waiter>,
     /// How many of our scope's tickets precede ours.
     pub backlog: usize,
+    front: usize,
 }
 
 impl Standing {
@@ -40,7 +42,7 @@ impl Standing {
     }
 
     pub fn is_in_front(&self) -> bool {
-        self.ahead.len() < FRONT
+        self.ahead.len() < self.front
     }
 }
 
@@ -49,6 +51,9 @@ pub struct Seat {
     filed: Option<(Own, Ticket, WaiterRecord)>,
     bell: Option<Bell>,
     stable_for: Duration,
+    /// What sets our scope apart, other than the GPUs that we see.
+    setting: u64,
+    front: usize,
 }
 
 impl Seat {
@@ -57,15 +62,10 @@ impl Seat {
         let bell = Bell::hang(id);
         // Without a bell nobody can wake us, so we form a scope of our own and lead it.
         let loner = bell.is_none().then_some(id);
-        let job = crate::gpu::slurm::job();
-        let scope = digest((
-            env!("CARGO_PKG_VERSION"),
-            boot_id(),
-            ["pid", "net", "mnt"].map(namespace),
-            job,
-            ask.interval,
-            loner,
-        ));
+        // A lead reads the load only if it needs it, and looks no more often than its own interval.
+        let habits = (ask.request.max_util.is_some(), ask.interval);
+        let setting =
+            digest((env!("CARGO_PKG_VERSION"), boot_id(), ["pid", "net", "mnt"].map(namespace), habits, loner));
         let record = WaiterRecord {
             format: FORMAT,
             boot: boot_id().to_owned(),
@@ -73,12 +73,14 @@ impl Seat {
             request: Some(ask.request.clone()),
             ..WaiterRecord::default()
         };
-        let ticket = Ticket { arrived, id, user: our_uid(), scope: scope as u32, class: 0 };
+        let ticket = Ticket { arrived, id, user: our_uid(), scope: 0, class: 0 };
         Self {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
             filed: None,
             bell,
             stable_for: ask.stable_for,
+            setting,
+            front: SPARE,
         }
     }
 
@@ -87,8 +89,10 @@ impl Seat {
     }
 
     /// One who has gathered GPUs is like nobody else, and so heads a line of its own.
-    pub fn ask_for(&mut self, allowed: Vec<Uuid>, parent: Option<Id>, has_gathered: bool) {
+    pub fn ask_for(&mut self, snapshot: &Snapshot, allowed: Vec<Uuid>, parent: Option<Id>, has_gathered: bool) {
         let Waiter { ticket, record, .. } = &mut self.waiter;
+        self.front = (snapshot.gpus.len() + SPARE).min(LONGEST_FRONT);
+        ticket.scope = digest((self.setting, snapshot.gpus.iter().map(|gpu| &gpu.uuid).collect::<Vec<_>>())) as u32;
         ticket.class = digest((&record.request, &allowed, parent, self.stable_for, has_gathered.then_some(ticket.id)));
         (record.allowed, record.parent) = (allowed, parent);
     }
@@ -127,9 +131,9 @@ impl Seat {
         let ahead = earlier()
             .rev()
             .filter_map(|&ticket| ledger.awake_waiter(ticket).transpose())
-            .take(FRONT)
+            .take(self.front)
             .collect::<Result<_>>()?;
-        Ok(Standing { ahead, backlog: earlier().count() })
+        Ok(Standing { ahead, backlog: earlier().count(), front: self.front })
     }
 
     pub fn bell(&self) -> Option<BorrowedFd<'_>> {
@@ -152,7 +156,7 @@ impl Seat {
         let mut tally: HashMap<(u32, u32), (usize, usize)> = HashMap::new();
         for ticket in tickets.iter().filter(|ticket| ticket.id != us.id) {
             let (answered, silent) = tally.entry((ticket.user, ticket.scope)).or_default();
-            if *answered < if ticket.shares_scope(&us) { FRONT } else { 1 } && *silent < SILENT {
+            if *answered < if ticket.shares_scope(&us) { self.front } else { 1 } && *silent < SILENT {
                 *if self.ring(ticket.id, Ring::Moved) { answered } else { silent } += 1;
             }
         }

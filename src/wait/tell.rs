@@ -41,7 +41,8 @@ impl Wait<'_> {
         let story = Teller { scene: &scene, names: &Names::new(self.signals) }.story(verdict, self.seat.id());
         let place = || {
             let queue = order::rotation(&look.entries);
-            Some((queue.iter().position(|ticket| ticket.id == self.seat.id())? + 1, queue.len()))
+            let later = look.entries.tickets.iter().filter(|ticket| self.seat.waiter.ticket.precedes(ticket)).count();
+            Some((queue.iter().position(|ticket| ticket.id == self.seat.id())? + 1, queue.len() + later))
         };
         if (self.say(story, place) || self.is_single_look()) && self.voice.is_verbose() {
             self.explain(look);
