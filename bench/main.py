@@ -14,7 +14,7 @@ import simulated
 from rig import Gpu, NoGpuError, Rig
 
 ROOT = Path(__file__).resolve().parent.parent
-SIMULATED = {measurement.__name__: measurement for measurement in (simulated.crowd, simulated.scaling)}
+SIMULATED = {m.__name__: m for m in (simulated.crowd, simulated.scaling, simulated.slow_driver)}
 REAL = {m.__name__: m for m in (real.launch, real.reaction, real.hand_over, real.waiter, real.training, real.hold)}
 WITH_PEERS = {"launch", "reaction"}
 

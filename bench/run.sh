@@ -1,6 +1,6 @@
 #!/bin/sh
 # Measures gpurun on the simulated driver and, where there is an idle GPU, beside its peers and bare NVML.
-# Arguments name the measurements to make; see `bench/run.sh --list`.
+# Arguments name the measurements to make; an unknown name lists them.
 set -eu
 cd "$(dirname "$0")/.."
 if [ -z "${GPURUN_BIN:-}" ]; then

@@ -26,6 +26,19 @@ def crowd(rig: Rig) -> None:
     show("500 waiters drained as no-op jobs", f"{time.monotonic() - start:.1f} s")
 
 
+def slow_driver(rig: Rig) -> None:
+    for delay in (0, 2000):
+        _machine(rig)
+        rig.run("gpusim", "set", f"slow_us={delay}")
+        waiters = Crowd(rig, [["-m", "13G"]])
+        time.sleep(1)
+        before = int(rig.run("gpusim", "get", "readings"))
+        time.sleep(4)
+        polls = (int(rig.run("gpusim", "get", "readings")) - before) / 8 / 4
+        show(f"polls where a reading takes {delay / 1000:.0f} ms more", f"{polls:.0f} a second")
+        waiters.kill()
+
+
 def scaling(rig: Rig) -> None:
     for kind, step in [("alike", 0), ("all different", 1)]:
         for count in (100, 1000):

@@ -43,6 +43,20 @@ fn whoever_comes_first_creates_it_for_everyone_under_any_umask() {
 }
 
 #[test]
+fn by_default_it_is_in_var_tmp_where_a_planted_link_is_not_followed() {
+    if !can_unshare() {
+        return skip("root, for a private /var/tmp");
+    }
+    let within = |script: &str| {
+        host()
+            .shared()
+            .run(&format!("unshare --mount sh -ec 'mount -t tmpfs none /var/tmp; unset GPURUN_DIR; {script}'"))
+    };
+    within("gpurun true; stat -c %a /var/tmp/gpurun").succeeds().prints("1777");
+    within("ln -s $PWD /var/tmp/gpurun; gpurun true").fails(125, "/var/tmp/gpurun: it is a symbolic link");
+}
+
+#[test]
 fn no_launch_asks_to_create_a_file_that_is_another_users() {
     if !is_root() || std::process::Command::new("strace").arg("-V").output().is_err() {
         return skip("root and strace");

@@ -68,6 +68,8 @@ fn on_a_terminal_it_is_in_colour_unless_told_otherwise_and_fits() {
         std::mem::take(&mut terminal.output)
     };
     assert!(shown(80, "gpurun status").contains("\x1b[31m█"));
+    let narrow = shown(60, "NO_COLOR=1 gpurun status").split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(narrow.contains(host.status()["queue"][0]["reason"].as_str().unwrap()), "{narrow}");
     for columns in [20, 80, 200] {
         let plain = shown(columns, "NO_COLOR=1 gpurun status");
         assert!(!plain.contains('\x1b') && plain.lines().all(|line| line.chars().count() <= columns.into()), "{plain}");

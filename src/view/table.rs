@@ -146,7 +146,7 @@ impl Layout {
             let own = row.processes.iter().filter(|process| process.claim == Some(share.claim.id)).collect_vec();
             // A job that is its own only process takes one line.
             let alone = own.first().filter(|process| own.len() == 1 && Some(process.pid) == share.claim.pid);
-            lines.push(self.share(share, alone.is_some_and(|process| process.is_bare_context)));
+            lines.extend(self.share(share, alone.is_some_and(|process| process.is_bare_context)));
             lines.extend(own.iter().filter(|_| alone.is_none()).map(|process| self.process(process)));
         }
         lines.extend(
@@ -164,7 +164,7 @@ impl Layout {
         )
     }
 
-    fn share(&self, share: &ShareRow<'_>, is_bare_context: bool) -> Line {
+    fn share(&self, share: &ShareRow<'_>, is_bare_context: bool) -> Vec<Line> {
         let record = &share.claim.record;
         let promise = if share.whole { "the whole GPU".to_owned() } else { share.promise.to_string() };
         let verb = match record.kind {
@@ -184,7 +184,7 @@ impl Layout {
                 record.keep_warm.then(|| "kept warm".to_owned()),
                 is_bare_context.then(|| "bare context".to_owned()),
             ];
-        vec![
+        let line = vec![
             (PLAIN, self.who(&share.user, share.claim.pid, &escape(record.label.text(), 64))),
             (PLAIN, format!(" {:>9}  ", (share.used + share.held).to_string())),
             if share.is_over() {
@@ -192,8 +192,24 @@ impl Layout {
             } else {
                 (PROMISED, format!("{verb} {promise}"))
             },
-            (DIM, notes.into_iter().flatten().map(|note| format!(", {note}")).collect()),
-        ]
+        ];
+        self.continued(line, ", ", &notes.into_iter().flatten().join(", "))
+    }
+
+    /// `line` followed by `rest`, which moves to lines of its own where it does not fit.
+    fn continued(&self, mut line: Line, joint: &str, rest: &str) -> Vec<Line> {
+        const INDENT: &str = "      ";
+        let columns = self.canvas.size.map_or(usize::MAX, |(columns, _)| columns);
+        if line.iter().map(|(_, text)| text.width()).sum::<usize>() + joint.len() + rest.width() <= columns {
+            line.push((DIM, format!("{joint}{rest}")));
+            return vec![line];
+        }
+        let room = columns.saturating_sub(INDENT.len());
+        let fill = |row: String, word: String| {
+            if row.width() + word.width() < room { Ok(format!("{row} {word}")) } else { Err((row, word)) }
+        };
+        let rows = rest.split(' ').map(str::to_owned).coalesce(fill);
+        std::iter::once(line).chain(rows.map(|row| vec![(DIM, format!("{INDENT}{row}"))])).collect()
     }
 
     fn process(&self, process: &ProcessRow) -> Line {
@@ -243,15 +259,8 @@ impl Layout {
                 self.who(&row.user, row.waiter.pid, &escape(row.waiter.record.label.text(), 64)),
                 age(row.waited)
             );
-            match self.canvas.size {
-                Some(_) if position > 0 && queue[position - 1].reason == row.reason => {
-                    lines.push(vec![(PLAIN, who), (DIM, "likewise".to_owned())])
-                }
-                Some((columns, _)) if who.width() + row.reason.width() > columns => {
-                    lines.extend([vec![(PLAIN, who)], vec![(DIM, format!("    {}", row.reason))]]);
-                }
-                _ => lines.push(vec![(PLAIN, who), (DIM, row.reason.clone())]),
-            }
+            let is_repeated = self.canvas.size.is_some() && position > 0 && queue[position - 1].reason == row.reason;
+            lines.extend(self.continued(vec![(PLAIN, who)], "", if is_repeated { "likewise" } else { &row.reason }));
         }
         lines
     }

@@ -1,6 +1,7 @@
 """A hold keeps rivals out and is invisible to the job."""
 
 import os
+import select
 import shlex
 import signal
 import statistics
@@ -83,7 +84,7 @@ class Hold(Case):
             ended = os.pidfd_open(keeper)
             killed = time.monotonic()
             job.kill()
-            rig.select.select([ended], [], [], rig.DEADLINE)
+            select.select([ended], [], [], rig.DEADLINE)
             self.until_empty()
             delays.append((time.monotonic() - killed) * 1000)
             os.close(ended)
