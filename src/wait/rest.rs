@@ -18,6 +18,8 @@ use crate::units::Moment;
 pub const TICK: Duration = Duration::from_secs(1);
 /// How often a waiter that does not look shows that it is not suspended.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// With the 3.5 s after which a lead counts as suspended, this keeps its relief within 5 s.
+const FOLLOWER_TICK: Duration = Duration::from_millis(1400);
 
 impl Wait<'_> {
     /// Returns when the next look is due.
@@ -61,7 +63,7 @@ impl Wait<'_> {
     /// Leaves the watching to the lead. Each follower checks only on the one ahead of it, which is
     /// enough: while that one lives, somebody leads.
     fn follow(&mut self, mut ledger: Ledger, mut standing: Standing) -> Result<()> {
-        let next_look = Moment::after(if self.voice.is_live() { TICK } else { HEARTBEAT });
+        let next_look = Moment::after(if self.voice.is_live() { TICK } else { FOLLOWER_TICK });
         loop {
             let (tick, watched) = if standing.is_in_front() {
                 if self.reader.is_none() {
