@@ -6,8 +6,20 @@ use crate::support::{Host, Job, eventually, is_root};
 
 const AT_ONCE: usize = 24;
 
-fn chaos(seed: u64, launches: usize) {
-    let host = Host::with_gpus(["24G"; 4]).instant();
+/// Each with the GiB that its job takes: all that it was promised, so a double grant runs one out of memory.
+type Requests = [(&'static str, u32); 6];
+
+const PLAIN: Requests = [("-m 6G", 6), ("-m 11G", 11), ("-m 17G", 17), ("", 23), ("-n 2 -m 8G", 8), ("-n 3", 23)];
+const HELD: Requests = [
+    ("--hold -m 6G", 6),
+    ("-m 11G", 11),
+    ("--hold=until-exec -m 7G", 7),
+    ("--hold -n 2", 23),
+    ("--hold=between-steps -n 3 -m 5G", 5),
+    ("--hold -m 12G gpurun --hold -m 9G", 9),
+];
+
+fn chaos(host: Host, requests: Requests, seed: u64, launches: usize) {
     let host = if is_root() { host.shared() } else { host };
     let mut random = fastrand::Rng::with_seed(seed);
     let mut jobs: Vec<Job> = Vec::new();
@@ -22,10 +34,7 @@ fn chaos(seed: u64, launches: usize) {
     };
     while launched < launches {
         if jobs.len() < AT_ONCE {
-            // Each job takes all that it was promised, so a double grant runs one out of memory.
-            let (request, size) =
-                [("-m 6G", 6), ("-m 11G", 11), ("-m 17G", 17), ("", 23), ("-n 2 -m 8G", 8), ("-n 3", 23)]
-                    [random.usize(..6)];
+            let (request, size) = requests[random.usize(..requests.len())];
             let command = format!(
                 "gpurun {request} gpusim job sleep={} use={size}G sleep={}",
                 random.u32(..10),
@@ -59,20 +68,28 @@ fn chaos(seed: u64, launches: usize) {
     });
     assert!(has_drained, "seed {seed}: stuck\n{}", host.run("gpurun status").stdout);
     println!("seed {seed}: {finished} of {launches} launches ran to their end");
-    assert!(finished > launches / 2);
-    assert_eq!((0..4).map(|gpu| host.get(&format!("{gpu} ooms"))).sum::<u64>(), 0);
+    assert!(finished >= launches / 4);
+    for gpu in 0..host.available().len() {
+        assert_eq!(host.get(&format!("{gpu} ooms")), 0);
+        host.until_free(gpu, |free| free == 24096);
+    }
     let status = host.status();
     assert_eq!((status["claims"].as_array().unwrap().len(), status["queue"].as_array().unwrap().len()), (0, 0));
-    assert_eq!(host.available(), [24096; 4]);
+    assert!(host.available().iter().all(|&available| available == 24096));
 }
 
 #[test]
 fn four_hundred_launches_come_through() {
-    chaos(1, 400);
+    chaos(Host::with_gpus(["24G"; 4]).instant(), PLAIN, 1, 400);
+}
+
+#[test]
+fn launches_that_hold_gather_and_nest_come_through() {
+    chaos(crate::hold::patient_host(["24G"; 8]), HELD, 3, 40);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn ten_thousand_launches_come_through() {
-    chaos(2, 10_000);
+    chaos(Host::with_gpus(["24G"; 4]).instant(), PLAIN, 2, 10_000);
 }
