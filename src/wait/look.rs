@@ -69,7 +69,10 @@ impl Wait<'_> {
     pub(super) fn look(&mut self) -> Result<std::result::Result<Look, Setback>> {
         let look = self.read(false)?;
         // The load takes milliseconds to read, and matters only where there is a choice.
-        let has_choice = |look: &Look| matches!(self.own_decision(look), Some(Decision::Start { placements, reason }) if reason.qualifying() > placements.len());
+        let has_choice = |look: &Look| match self.own_decision(look) {
+            Some(Decision::Start { placements, reason }) => reason.qualifying() > placements.len(),
+            _ => false,
+        };
         match look {
             Ok(look) if has_choice(&look) && look.snapshot.gpus.iter().all(|gpu| gpu.load.is_none()) => self.read(true),
             look => Ok(look),

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::gpu::Gpu;
 use crate::gpu::reader::Watch;
 use crate::ledger::Claim;
+use crate::ledger::format::WaiterRecord;
 use crate::policy::{Decision, Obstacle, Who};
 use crate::sys::process::pidfd;
 use crate::units::{Mib, Moment};
@@ -101,8 +102,15 @@ impl Wait<'_> {
     fn tick(&self, look: &Look, obstacles: &[(usize, Option<Obstacle>)]) -> Duration {
         let any = |is_such: fn(Obstacle) -> bool| obstacles.iter().filter_map(|&(_, obstacle)| obstacle).any(is_such);
         // A waiter that has its turn, or has closed GPUs, may be suspended without a word.
-        let is_queue_moving = look.entries.lines.iter().any(|line| !line.head.record.closes.is_empty() || line.head.record.request.is_none())
-            || look.verdicts.iter().any(|verdict| !matches!(&verdict.decision, Decision::Wait { closes, gathers, is_settling: false, .. } if closes.is_empty() && gathers.is_empty()));
+        let is_taken_at_its_word = |record: &WaiterRecord| !record.closes.is_empty() || record.request.is_none();
+        let keeps_gpus = |decision: &Decision| match decision {
+            Decision::Start { .. } => true,
+            Decision::Wait { closes, gathers, is_settling, .. } => {
+                *is_settling || !closes.is_empty() || !gathers.is_empty()
+            }
+        };
+        let is_queue_moving = look.entries.lines.iter().any(|line| is_taken_at_its_word(&line.head.record))
+            || look.verdicts.iter().any(|verdict| keeps_gpus(&verdict.decision));
         if any(|obstacle| matches!(obstacle, Obstacle::Loaded { .. } | Obstacle::Starting(_) | Obstacle::Settling)) {
             SHORT_TICK
         } else if is_queue_moving || self.voice.has_more_to_say() || any(|obstacle| obstacle == Obstacle::Fault) {
