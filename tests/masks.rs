@@ -1,6 +1,6 @@
 //! An inherited `CUDA_VISIBLE_DEVICES` is a fence, and the job gets the very card that was measured.
 
-use crate::support::Host;
+use crate::support::{Host, devices};
 
 /// CUDA's default order here is 2, 0, 1.
 fn mixed_host() -> Host {
@@ -40,9 +40,25 @@ fn a_list_that_cuda_cuts_short_is_cut_with_a_warning() {
 #[test]
 fn a_mask_that_shows_nothing_is_an_error_that_quotes_it_and_never_all_gpus() {
     let host = Host::with_gpus(["24G"; 2]).instant();
-    for mask in ["", "-1", "all", "NoDevFiles", "0,0", "2", "[0]", "GPU-", "GPU-c4", "gpu-c400"] {
+    for mask in ["", "-1", "all", "NoDevFiles", "0,0", "2", "[0]", "GPU-", "GPU--", "GPU-c4", "gpu-c400"] {
         host.run(&format!("CUDA_VISIBLE_DEVICES='{mask}' gpurun true"))
             .fails(125, &format!("CUDA_VISIBLE_DEVICES=\"{mask}\" leaves no GPU"));
+    }
+}
+
+#[test]
+fn gpurun_and_the_simulated_driver_read_masks_as_a_real_driver_did() {
+    let recorded: serde_json::Value = serde_json::from_str(include_str!("fixtures/masks.json")).unwrap();
+    let host = Host::with_gpus(["80G"]).instant();
+    host.sim(&format!("set 0 uuid={}", recorded["uuid"].as_str().unwrap()));
+    for (mask, count) in recorded["devices"].as_object().unwrap() {
+        let run = |program: &str, arguments: &[&str]| {
+            host.command(program).args(arguments).env("CUDA_VISIBLE_DEVICES", mask).output().unwrap()
+        };
+        let status = if count == 1 { 0 } else { 125 };
+        assert_eq!(run("gpurun", &["true"]).status.code(), Some(status), "{mask:?}");
+        let seen = devices(&String::from_utf8(run("gpusim", &["job", "devices"]).stdout).unwrap());
+        assert_eq!(*count, seen.len(), "{mask:?}");
     }
 }
 

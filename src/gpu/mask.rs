@@ -51,12 +51,12 @@ fn by_index(entry: &str) -> Option<usize> {
     Some(if signed.starts_with('-') { value.wrapping_neg() } else { value } as u32 as usize)
 }
 
+/// Only the digits count: `MIG-` may name a whole card, and dashes alone are a prefix of every UUID.
 fn by_uuid(entry: &str, devices: &[&Uuid]) -> Option<usize> {
-    let kind = entry.get(..4).filter(|kind| names_uuids(kind))?;
-    let digits: String = entry[4..].chars().filter(|&c| c != '-').take(32).collect::<String>().to_lowercase();
-    let mut matching =
-        (0..devices.len()).filter(|&i| devices[i].0.starts_with(kind) && devices[i].digits().starts_with(&digits));
-    matching.next().filter(|_| !digits.is_empty() && matching.next().is_none())
+    let rest = entry.get(4..).filter(|rest| names_uuids(entry) && !rest.is_empty())?;
+    let digits: String = rest.chars().filter(|&c| c != '-').take(32).collect::<String>().to_lowercase();
+    let mut matching = (0..devices.len()).filter(|&i| devices[i].digits().starts_with(&digits));
+    matching.next().filter(|_| matching.next().is_none())
 }
 
 #[cfg(test)]

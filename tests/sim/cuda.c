@@ -37,12 +37,13 @@ static int by_uuid(const char *entry, const int *cards, int count) {
     char wanted[33], digits[33];
     int found = -1;
     if (strncmp(entry, "GPU-", 4) && strncmp(entry, "MIG-", 4)) return -1;
+    if (!entry[4] || entry[4] == ',') return -1;
     digits_of(entry + 4, wanted);
-    for (int gpu = 0; *wanted && gpu < machine->gpus; gpu++) {
+    for (int gpu = 0; gpu < machine->gpus; gpu++) {
         int card = machine->gpu[gpu].parent < 0 ? gpu : machine->gpu[gpu].parent, is_visible = 0;
         for (int i = 0; i < count; i++) is_visible |= cards[i] == card;
         digits_of(machine->gpu[gpu].uuid + 4, digits);
-        if (!is_visible || strncmp(entry, machine->gpu[gpu].uuid, 4) || strncmp(wanted, digits, strlen(wanted))) continue;
+        if (!is_visible || strncmp(wanted, digits, strlen(wanted))) continue;
         if (found >= 0) return -1;
         found = gpu;
     }

@@ -70,6 +70,7 @@ static void set(struct gpu *gpu, char *setting) {
     char *field = strsep(&setting, "=");
     if (!setting) die("no value for ", field);
     if (gpu && !strcmp(field, "name")) snprintf(gpu->name, sizeof gpu->name, "%s", setting);
+    else if (gpu && !strcmp(field, "uuid")) snprintf(gpu->uuid, sizeof gpu->uuid, "%s", setting);
     else *find_field(gpu, field) = mib(setting);
 }
 

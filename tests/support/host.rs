@@ -141,7 +141,7 @@ impl Host {
     #[track_caller]
     pub fn chosen_under(&self, variables: &str, options: &str) -> Option<Vec<usize>> {
         let outcome = self.run(&format!("{variables} gpurun --no-wait {options} gpusim job devices"));
-        (outcome.code != 124).then(|| super::job::devices(&outcome.succeeds().stdout))
+        (outcome.code != 124).then(|| super::devices(&outcome.succeeds().stdout))
     }
 
     #[track_caller]

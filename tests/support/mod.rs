@@ -7,7 +7,7 @@ mod terminal;
 use std::time::{Duration, Instant};
 
 pub use host::Host;
-pub use job::{Job, Outcome};
+pub use job::{Job, Outcome, devices};
 pub use terminal::Terminal;
 
 /// Only a failing test waits this long.
