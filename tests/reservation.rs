@@ -12,6 +12,14 @@ fn reserve(host: &Host, options: &str) -> Job {
 }
 
 #[test]
+fn the_keeper_has_its_whole_name_however_short_the_command_line() {
+    let host = patient_host(["24G"]);
+    let _hold = host.start("gpurun hold").until_says("holding");
+    let [keeper] = host.helpers("gpurun-keeper")[..] else { panic!("no single keeper") };
+    assert_eq!(std::fs::read(format!("/proc/{keeper}/cmdline")).unwrap(), b"gpurun-keeper\0");
+}
+
+#[test]
 fn it_waits_for_its_share_then_is_listed_with_it_until_ctrl_c() {
     let host = patient_host(["24G", "24G"]);
     let stranger = host.stranger(0, "use=20G");

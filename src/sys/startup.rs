@@ -11,6 +11,10 @@ use nix::sys::stat::Mode;
 static TITLE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 static TITLE_ROOM: AtomicUsize = AtomicUsize::new(0);
 
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
 /// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
 /// any code here could see how they were, and the job would inherit both changes.
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -39,16 +43,31 @@ fn plug_closed_streams() {
     }
 }
 
-/// Replaces the name and command line that `ps` shows. For helpers, which never read their arguments.
+/// Replaces the name and command line that `ps` and `nvidia-smi` show. For helpers, which never read
+/// their arguments, and before they start a thread.
 pub fn set_title(title: &std::ffi::CStr) {
     let _ = nix::sys::prctl::set_name(title);
-    let (area, room) = (TITLE.load(Relaxed), TITLE_ROOM.load(Relaxed));
-    if !area.is_null() {
-        // SAFETY: `area` is the writable argument block, `room` bytes long before its last NUL.
-        unsafe {
-            area.write_bytes(0, room);
-            area.copy_from_nonoverlapping(title.as_ptr(), title.count_bytes().min(room));
+    let (area, mut room) = (TITLE.load(Relaxed), TITLE_ROOM.load(Relaxed));
+    if area.is_null() {
+        return;
+    }
+    // SAFETY: `area` is the writable argument block, `room` bytes long before its last NUL. A variable
+    // is added to it only if it begins right after that NUL, and once a copy has taken its place.
+    unsafe {
+        // `gpurun hold` is shorter than the title. The kernel lets a title run on into the environment.
+        let mut variable = environ;
+        while room < title.count_bytes() && !variable.is_null() && *variable == area.add(room + 1) {
+            let copy = libc::strdup(*variable);
+            if copy.is_null() {
+                break;
+            }
+            *variable = copy;
+            room += 1 + libc::strlen(copy);
+            variable = variable.add(1);
         }
+        let length = title.count_bytes().min(room);
+        area.write_bytes(0, TITLE_ROOM.load(Relaxed).max(length) + 1);
+        area.copy_from_nonoverlapping(title.as_ptr(), length);
     }
 }
 

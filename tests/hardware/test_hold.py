@@ -97,7 +97,7 @@ class Hold(Case):
         hold.expect("gpurun: holding")
         listing = ["nvidia-smi", "--query-compute-apps=name,used_memory", "--format=csv,noheader,nounits"]
         for _ in range(3):
-            rig.until("it is listed", lambda: "gpurun" in self.output(*listing), 0.1)
+            rig.until("it is listed", lambda: "gpurun-keeper," in self.output(*listing), 0.1)
             report(f"nvidia-smi lists {self.output(*listing).strip()} MiB")
             job = self.start("gpurun", "-q", *CUDA_JOB, "say=started", "wait", "leave=64")
             job.expect("started")
