@@ -26,9 +26,10 @@ def _tools(rig: Rig) -> dict[str, list[str]]:
     }
 
 
-def _occupy(rig: Rig) -> Job:
-    """Fills the card. At the next line of input it frees the memory; at the end of input it exits."""
-    occupant = rig.start(*CUDA_JOB, "leave=2048", "say=full", "wait", "free", "say=freed", "wait")
+def _occupy(rig: Rig, last_mib: int = 0) -> Job:
+    """Fills the card. At the next line of input it frees `last_mib`, or else all; at the end of input it exits."""
+    fill = [f"leave={2048 + last_mib}", f"take={last_mib}"] if last_mib else ["leave=2048"]
+    occupant = rig.start(*CUDA_JOB, *fill, "say=full", "wait", "free", "say=freed", "wait")
     occupant.expect("full")
     return occupant
 
@@ -51,13 +52,13 @@ def launch(rig: Rig, _gpu: Gpu) -> None:
 def reaction(rig: Rig, _gpu: Gpu) -> None:
     chance = random.Random(1)
 
-    def react(tool: list[str], by_exit: bool) -> float:
-        occupant = _occupy(rig)
+    def react(tool: list[str], by_exit: bool = False, freed_mib: int = 0) -> float:
+        occupant = _occupy(rig, freed_mib)
         waiter = rig.start(*tool, "probe", "start")
-        # At a random point of the waiter's polling.
+        # At a random point of the waiter's polling, once that has settled.
         if tool[0] == "gpurun":
             waiter.expect("waiting")
-            time.sleep(chance.uniform(0.05, 0.15))
+            time.sleep(chance.uniform(0.05, 0.15) if by_exit else chance.uniform(0.6, 0.9))
         else:
             time.sleep(chance.uniform(1.5, 3.5))
         if by_exit:
@@ -72,7 +73,9 @@ def reaction(rig: Rig, _gpu: Gpu) -> None:
         return delay
 
     tools = _tools(rig)
-    show("reaction to freed memory, gpurun", spread([react(tools["gpurun"], by_exit=False) for _ in range(40)]))
+    for name, mib in [("the card", 0), ("10 GiB", 10240)]:
+        delays = [react(tools["gpurun"], freed_mib=mib) for _ in range(30)]
+        show(f"reaction to a process that frees {name}, gpurun", spread(delays))
     for name, tool in tools.items():
         count = 40 if name == "gpurun" else 5
         show(f"reaction to an exit, {name}", spread([react(tool, by_exit=True) for _ in range(count)]))

@@ -5,6 +5,7 @@ pub mod ids;
 mod mask;
 mod mps;
 pub mod nvml;
+mod pace;
 mod raw;
 pub mod reader;
 pub mod slurm;

@@ -3,23 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{Driver, DriverFailure, Extras};
+use super::pace::Pace;
 use super::{Snapshot, Uuid};
 use crate::error::{Error, Result};
 use crate::sys::helper::{Channel, Helper, Reply};
 use crate::sys::signals::Signals;
 use crate::units::{Mib, Moment};
 
-/// How often free memory is read. A change is seen after half of this, on average.
-const POLL: Duration = Duration::from_millis(16);
-/// Where calls are slow, polling slows down so as to stay under one part in this of a core.
-const CPU_SHARE: u32 = 100;
-/// And so as to spend no more than one part in this of the time inside the driver.
-const TIME_SHARE: u32 = 10;
-const SLOWEST_POLL: Duration = Duration::from_secs(1);
 const REFRESH: Duration = Duration::from_secs(1);
 
 /// The range of free memory on one GPU within which nothing changes for the waiter.
@@ -138,6 +131,7 @@ fn serve(mut channel: Channel) {
             Reply::Got(Order::Watch(ordered)) => watches = ordered,
             Reply::Got(Order::Snapshot(extras)) => {
                 watches.clear();
+                pace.interrupt();
                 if (refreshed + REFRESH).has_passed() {
                     driver.refresh();
                     refreshed = Moment::now();
@@ -157,30 +151,4 @@ fn serve(mut channel: Channel) {
 fn has_left(driver: &Driver, watch: &Watch) -> bool {
     let memory = driver.units.iter().find(|unit| unit.uuid == watch.gpu).and_then(|unit| unit.memory().ok());
     memory.is_none_or(|memory| memory.free < watch.below || memory.free > watch.above)
-}
-
-/// Spaces polls by what they have been costing.
-#[derive(Default)]
-struct Pace {
-    next: Moment,
-    period: Duration,
-    polls: u32,
-}
-
-impl Pace {
-    fn poll(&mut self, read: impl FnOnce() -> bool) -> bool {
-        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
-        // Reading the CPU clock is a system call, so only some polls are measured.
-        let before = (self.polls < 8 || self.polls.is_multiple_of(8)).then(|| (cpu_time(), Moment::now()));
-        let has_changed = read();
-        let now = Moment::now();
-        if let Some((cpu, start)) = before {
-            let fair = (cpu_time().saturating_sub(cpu) * CPU_SHARE).max((now - start) * TIME_SHARE).min(SLOWEST_POLL);
-            // One slow call says little: slow down by steps, and recover at once.
-            self.period = fair.min(self.period.max(POLL / 2) * 2);
-        }
-        self.polls = self.polls.wrapping_add(1);
-        self.next = now + self.period.max(POLL);
-        has_changed
-    }
 }
