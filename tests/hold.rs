@@ -230,6 +230,20 @@ fn killing_the_keeper_touches_neither_the_job_nor_its_claim() {
 }
 
 #[test]
+fn a_keepers_own_start_of_cuda_does_not_keep_it_from_all_that_a_card_offers() {
+    let host = patient_host(["24G"; 2]);
+    host.sim("set init_mib=4");
+    for count in [1, 2] {
+        let strangers = [0, 1].map(|gpu| host.stranger(gpu, "context"));
+        let job = host.launch(&format!("--hold -n {count} -m {ALL}M")).until_queued();
+        drop(strangers);
+        assert_eq!(job.until_running().devices().len(), count);
+    }
+    host.sim("set 0 ghost=16");
+    assert_eq!(host.chosen(&format!("--only 0 -m {ALL}M")), None);
+}
+
+#[test]
 fn several_gpus_are_gathered_as_they_come_free() {
     let host = patient_host(["24G"; 3]);
     let [second, third] = [1, 2].map(|gpu| host.stranger(gpu, "context"));

@@ -15,6 +15,9 @@ const IDLE_BELOW: Mib = Mib::GIB;
 /// The driver's own bookkeeping for contexts and keepers, which no process is listed with. It must
 /// not keep a job from memory that its parent or reservation was promised.
 const OVERHEAD: Mib = Mib(64);
+/// A card shows this in use, once, while any process has started CUDA: a waiter's keeper, say. The
+/// job would pay it as part of its own context.
+const CUDA_START: Mib = Mib(5);
 
 #[derive(Clone, Copy)]
 pub struct Asker<'a> {
@@ -67,14 +70,16 @@ pub fn offer(card: &Card<'_>, asker: Asker<'_>, now: Moment) -> Result<Offer, Ob
 
     let unspent = source.map_or(Mib::ZERO, |source| card.unspent(source));
     let room = card.room(unspent);
+    let needed = asker.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
+    let is_bare = tenants.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
     let available = match source {
+        None if is_bare => room.max(needed.min(card.gpu.capacity())),
         Some(source) if is_nested && tenants[source].whole && tenants[source].parent.is_none() => {
             room.max(unspent.min(room + OVERHEAD))
         }
         _ if is_nested => unspent.min(room + OVERHEAD),
         _ => room.max(unspent.min(room + OVERHEAD)),
     };
-    let needed = asker.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
     if available < needed {
         let tenant = largest_rival.or(source.filter(|_| is_nested)).map(|t| (tenants[t].who, card.commitment(t)));
         let stranger =

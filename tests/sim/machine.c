@@ -69,6 +69,11 @@ struct client *machine_join(void) {
 
 int gpu_free(int gpu) {
     int left = machine->gpu[gpu].total - machine->gpu[gpu].reserved - machine->gpu[gpu].ghost;
+    for (int c = 0; machine->init_mib && c < machine->clients; c++) {
+        if (client_pid(c) < 0) continue;
+        left -= machine->init_mib;
+        break;
+    }
     for (int c = 0; c < machine->clients; c++) {
         int used = machine->client[c].used[gpu];
         if (used && client_pid(c) >= 0) left -= used;

@@ -47,6 +47,7 @@ struct machine {
     int hold_back;  /* cuMemCreate blocks while this is set */
     int instant;    /* leave out the driver's delays */
     int context_ms; /* from a context's listing to its first allocation */
+    int init_mib;   /* taken once on every GPU while any process has started CUDA */
     int mps;        /* exclusive-process cards take several clients */
     int cgroup;     /* show only the cards whose device files in GPUSIM_DEV can be opened */
     /* Counters. */
