@@ -1,6 +1,6 @@
 //! The policy's reasons in words: the same for the wait line, `--verbose`, `status` and the timeout.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
 use crate::ledger::format::{Id, Kind};
@@ -14,9 +14,7 @@ pub struct Story {
 
 impl Story {
     pub fn new(text: String, gist: impl Hash) -> Self {
-        let mut hasher = DefaultHasher::new();
-        gist.hash(&mut hasher);
-        Self { text, gist: hasher.finish() }
+        Self { text, gist: BuildHasherDefault::<DefaultHasher>::new().hash_one(gist) }
     }
 }
 

@@ -5,7 +5,7 @@
 //! sleep without it.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -22,10 +22,9 @@ use crate::units::Moment;
 const SPARE: usize = 3;
 const LONGEST_FRONT: usize = 12;
 
+/// The same in every process of one build.
 fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 /// The nearest waiters ahead of us in our scope that are awake, nearest first.
