@@ -3,9 +3,11 @@
 import os
 import select
 import shlex
+import shutil
 import signal
 import statistics
 import time
+import unittest
 
 import rig
 from case import FRAMEWORK, GPU, TRAIN, Case, needs, report, rounds
@@ -108,6 +110,23 @@ class Hold(Case):
             self.until_held()
         os.kill(hold.pid, signal.SIGTERM)
         self.assertEqual(hold.finish(), -signal.SIGTERM)
+
+    @unittest.skipIf(os.geteuid(), "needs root")
+    def test_another_user_neither_releases_a_hold_nor_draws_on_a_reservation(self):
+        half = GPU.capacity // 2
+        shutil.copy(os.environ["GPURUN_BIN"], self.rig.path / "theirs")
+        their_launch = ["setpriv", "--reuid=65534", str(self.rig.path / "theirs"), "--no-wait", "-m"]
+        for command, sign in [(["--hold", "-m", f"{half}M", "cat"], "using"), (["hold", "-m", f"{half}M"], "holding")]:
+            self.start("gpurun", *command).expect(sign)
+            stranger = self.start(*CUDA_JOB, "become=65534", "take=64", "say=up", "wait", "leave=2048")
+            stranger.expect("up")
+            refused = self.start(*their_launch, f"{half}M", "true")
+            self.assertEqual(refused.finish(), 124, refused.output)
+            self.output(*their_launch, "1G", "true")
+            stranger.proceed()
+            self.assertLess(int(stranger.expect("found")), half)
+            self.rig.end_jobs()
+            self.until_empty()
 
     def test_half_a_card_is_held_and_kept_warm(self):
         def loads(*options):

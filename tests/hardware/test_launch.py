@@ -33,6 +33,14 @@ class Launch(Case):
         refused = self.start("gpurun", "-m", f"{GPU.capacity + 1}M", "true")
         self.assertEqual(refused.finish(), 125, refused.output)
 
+    def test_a_waiters_own_keeper_does_not_keep_it_from_all_that_the_card_offers(self):
+        occupant = self.start(*CUDA_JOB, "take=64", "say=up", "wait")
+        occupant.expect("up")
+        job = self.start("gpurun", "--hold", "-m", f"{GPU.capacity}M", *CUDA_JOB, "leave=16")
+        job.expect("gpurun: waiting")
+        self.assert_finishes(occupant)
+        self.assert_finishes(job)
+
     @unittest.skipIf(os.geteuid(), "needs root")
     def test_a_launch_inside_a_pid_namespace_works_and_is_seen_outside(self):
         container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
