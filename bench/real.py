@@ -13,6 +13,9 @@ from rig import CUDA_JOB, JOBS, PYTHON, Gpu, Job, Rig, until
 PEERS = ["reslock==0.12.3", "gpu-gate==0.2.0", "nvitop==1.7.2"]
 NVISEL = 'until ids=$(nvisel -n 1 -f 10GiB); do sleep 1; done; CUDA_VISIBLE_DEVICES=$ids exec "$@"'
 REQUEST = ["-m", "10G"]
+EAGER = ["--interval", "10ms"]
+# Seconds in which a waiter finds its pace of polling.
+SETTLING = 1.5
 
 
 def _tools(rig: Rig) -> dict[str, list[str]]:
@@ -55,10 +58,10 @@ def reaction(rig: Rig, _gpu: Gpu) -> None:
     def react(tool: list[str], by_exit: bool = False, freed_mib: int = 0) -> float:
         occupant = _occupy(rig, freed_mib)
         waiter = rig.start(*tool, "probe", "start")
-        # At a random point of the waiter's polling, once that has settled.
+        # At a random point of the waiter's polling. gpurun's pace matters only where nothing exits.
         if tool[0] == "gpurun":
             waiter.expect("waiting")
-            time.sleep(chance.uniform(0.05, 0.15) if by_exit else chance.uniform(0.6, 0.9))
+            time.sleep(chance.uniform(0.05, 0.15) + (0 if by_exit or EAGER[0] in tool else SETTLING))
         else:
             time.sleep(chance.uniform(1.5, 3.5))
         if by_exit:
@@ -73,9 +76,9 @@ def reaction(rig: Rig, _gpu: Gpu) -> None:
         return delay
 
     tools = _tools(rig)
-    for name, mib in [("the card", 0), ("10 GiB", 10240)]:
-        delays = [react(tools["gpurun"], freed_mib=mib) for _ in range(30)]
-        show(f"reaction to a process that frees {name}, gpurun", spread(delays))
+    for name, options, mib in [("the card", [], 0), ("10 GiB", [], 10240), ("10 GiB", EAGER, 10240)]:
+        delays = [react([*tools["gpurun"], *options], freed_mib=mib) for _ in range(20)]
+        show(" ".join([f"reaction to freeing {name}, gpurun", *options]), spread(delays))
     for name, tool in tools.items():
         count = 40 if name == "gpurun" else 5
         show(f"reaction to an exit, {name}", spread([react(tool, by_exit=True) for _ in range(count)]))
@@ -90,9 +93,10 @@ def hand_over(rig: Rig, _gpu: Gpu) -> None:
 def waiter(rig: Rig, gpu: Gpu) -> None:
     _occupy(rig)
     used = gpu.used()
-    for name, request in [("for 10 GiB", REQUEST), ("for an idle GPU", [])]:
+    for name, request in [("for 10 GiB", REQUEST), ("with " + " ".join(EAGER), [*REQUEST, *EAGER])]:
         waiters = Crowd(rig, [request])
         pids = rig.processes()
+        time.sleep(SETTLING)
         cost = f"{cpu_percent(pids, 8):.2f}% of a core, {memory_mib(pids, 'Rss'):.0f} MiB RSS"
         show(f"one waiter {name}", f"{cost}, {gpu.used() - used} MiB of GPU memory")
         waiters.kill()

@@ -122,6 +122,16 @@ fn interval_bounds_how_often_the_driver_is_read() {
 }
 
 #[test]
+fn nvmls_tables_get_huge_pages_where_the_kernel_has_them() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 ghost=20G");
+    let _job = host.launch("").until_queued();
+    let maps = std::fs::read_to_string(format!("/proc/{}/smaps", host.helpers("gpurun-nvml")[0])).unwrap();
+    let advised = maps.lines().filter(|line| line.starts_with("VmFlags:") && line.contains(" hg")).count();
+    assert_eq!(advised, usize::from(std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists()));
+}
+
+#[test]
 fn a_full_stderr_pipe_does_not_hold_up_the_timeout() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 ghost=20G");

@@ -6,6 +6,7 @@ mod mask;
 mod mps;
 pub mod nvml;
 mod pace;
+mod preload;
 mod raw;
 pub mod reader;
 pub mod slurm;

@@ -9,7 +9,7 @@ use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 use super::raw::{self, List};
-use super::{Fault, Gpu, Memory, Process, Role, Snapshot, Uuid, mps};
+use super::{Fault, Gpu, Memory, Process, Role, Snapshot, Uuid, mps, preload};
 use crate::error::Error;
 use crate::sys::process::in_pid_namespace;
 use crate::units::Mib;
@@ -204,6 +204,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn open() -> Result<Self, DriverFailure> {
+        let _library = preload::nvml();
         // Never shut down: the helper's exit does that sooner.
         let nvml: &'static Nvml = Box::leak(Box::new(Nvml::init()?));
         let version = nvml.sys_driver_version().ok();

@@ -13,7 +13,7 @@ const FASTEST: Duration = Duration::from_millis(10);
 const SLOWEST: Duration = Duration::from_secs(1);
 /// Polls take one part in this of a core, as long as they can still be `SLOWEST_THRIFTY` apart.
 const THRIFTY_SHARE: u32 = 400;
-const SLOWEST_THRIFTY: Duration = Duration::from_millis(50);
+const SLOWEST_THRIFTY: Duration = Duration::from_millis(80);
 /// They never take more than one part in this of a core.
 const CPU_SHARE: u32 = 100;
 /// Nor spend more than one part in this of the time inside the driver.
@@ -63,7 +63,7 @@ impl Pace {
             Some((began, _)) => {
                 let ended = clock();
                 let each = ended.saturating_sub(began) / BATCH;
-                self.cpu = Some(self.cpu.map_or(each, |mean| (mean * 3 + each) / 4));
+                self.cpu = Some(self.cpu.map_or(each, |mean| (mean + each) / 2));
                 (ended, 0)
             }
         });
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn dearer_polls_are_rarer() {
-        assert_eq!([15, 100, 400, 2000, 60_000].map(|cpu| millis(cpu, cpu, false)), [10, 40, 50, 200, 1000]);
+        assert_eq!([15, 100, 400, 2000, 60_000].map(|cpu| millis(cpu, cpu, false)), [10, 40, 80, 200, 1000]);
     }
 
     #[test]

@@ -16,6 +16,9 @@ enum { UNLISTED_OVERHEAD = 8 };
 static int cards[MAX_GPUS], card_count;
 static char attached[MAX_GPUS], sampled[MAX_GPUS];
 
+/* As large as the real library's, which nvmlInit clears. */
+char gpusimTables[13 * MIB];
+
 static int position(const struct gpu *gpu) { return gpu - machine->gpu; }
 
 static int failure(const struct gpu *gpu) {
