@@ -65,6 +65,13 @@ fn each_gpu_is_released_as_the_job_reaches_it() {
 }
 
 #[test]
+fn memory_is_released_oldest_first_so_that_the_jobs_context_does_not_scatter() {
+    let host = patient_host(["24G"]);
+    host.run("gpurun --hold gpusim job use=23G").succeeds();
+    assert_eq!(host.get("0 backward_frees"), 0);
+}
+
+#[test]
 fn until_exec_releases_before_the_command_starts_and_still_keeps_cuda_warm() {
     let host = patient_host(["24G"]);
     let _job = host.start("gpurun --hold=until-exec sh -c 'gpusim get 0 free; read x'").until_prints("24096\n");

@@ -66,7 +66,9 @@ impl Store {
         if !surplus.is_empty() {
             self.marks.set_held(self.held());
         }
-        if surplus.into_iter().any(|chunk| self.cuda.release(chunk).is_err()) {
+        // Oldest first, which is lowest first. The driver puts each small part of the job's context at
+        // the lowest free address; if that keeps falling, the parts scatter and waste some 20 MiB.
+        if surplus.into_iter().rev().any(|chunk| self.cuda.release(chunk).is_err()) {
             // The job must get its memory, and our exit is the other way to return it.
             crate::sys::helper::exit();
         }

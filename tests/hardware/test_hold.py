@@ -52,6 +52,18 @@ class Hold(Case):
         report(f"{len(seen)} jobs found {sorted(set(seen))} MiB free; without a hold, {unheld}")
         self.assertEqual(seen, [unheld] * len(seen))
 
+    def test_a_job_can_allocate_as_much_as_without_a_hold(self):
+        def most(*options):
+            mib = int(self.output("gpurun", "-q", *options, *CUDA_JOB, "most").split()[-1])
+            self.until_empty()
+            return mib
+
+        unheld = most()
+        modes = ["until-cuda", "until-exec", "between-steps"]
+        held = {mode: [most(f"--hold={mode}") for _ in range(3)] for mode in modes}
+        report(f"the largest allocation is {unheld} MiB without a hold, and {held}")
+        self.assertGreaterEqual(min(map(min, held.values())), unheld - 4)
+
     @needs("jax", "cupy")
     def test_jax_and_cupy_size_themselves_as_without_a_hold(self):
         def size(framework, *options):

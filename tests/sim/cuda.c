@@ -178,10 +178,11 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
     return SUCCESS;
 }
 
-/* A handle or pointer is the GPU's number and the size. */
+/* A handle or pointer is a serial number, the GPU's number and the size. */
 static int allocate(uint64_t *handle, int gpu, size_t bytes, int counts_as_oom) {
+    static _Atomic uint64_t serial;
     int mib = (bytes + MIB - 1) / MIB;
-    *handle = (uint64_t)gpu << 32 | mib;
+    *handle = ++serial << 40 | (uint64_t)gpu << 32 | mib;
     return take(gpu, mib, counts_as_oom);
 }
 
@@ -200,7 +201,11 @@ int cuMemCreate(uint64_t *handle, size_t bytes, const int *properties, uint64_t 
 }
 
 int cuMemRelease(uint64_t handle) {
-    give(handle >> 32, (uint32_t)handle);
+    static __thread uint64_t last;
+    int gpu = handle >> 32 & 0xff;
+    machine->gpu[gpu].backward_frees += handle < last;
+    last = handle;
+    give(gpu, (uint32_t)handle);
     return SUCCESS;
 }
 

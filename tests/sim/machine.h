@@ -27,6 +27,7 @@ struct gpu {
     int pcie;      /* cards with the same number share a switch */
     /* Counters. */
     int contexts, most_contexts, ooms, kernels;
+    int backward_frees; /* of an allocation older than the one freed before it */
 };
 
 /* A process that has started CUDA. It is alive while it has its lock on the file. */

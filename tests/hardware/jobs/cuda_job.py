@@ -42,6 +42,9 @@ for argument in sys.argv[1:]:
         free = enter()
         allocate(free - int(value))
         print("found", free, flush=True)
+    elif step == "most":
+        sizes, pointer = range(enter(), 0, -2), ctypes.byref(ctypes.c_ulonglong())
+        print("got", next(mib for mib in sizes if not cuda.cuMemAlloc_v2(pointer, ctypes.c_size_t(mib << 20))))
     elif step == "free":
         check(cuda.cuMemFree_v2(allocations.pop()))
     elif step == "devices":
