@@ -123,7 +123,8 @@ impl Wait<'_> {
         if self.seat.waiter.ticket != before {
             ledger.regroup(&mut entries, &self.seat.waiter, Reach::UpToUs)?;
         }
-        let mut look = Look { ledger, entries, snapshot, taken, owners: Owners::new(), bars, verdicts: Vec::new() };
+        let owners = owners::find(&snapshot, &entries.claims);
+        let mut look = Look { ledger, entries, snapshot, taken, owners, bars, verdicts: Vec::new() };
         self.judge(&mut look);
         Ok(Ok(look))
     }
@@ -141,7 +142,6 @@ impl Wait<'_> {
     }
 
     pub(super) fn judge(&mut self, look: &mut Look) {
-        look.owners = owners::find(&look.snapshot, &look.entries.claims);
         let (span, now) = (self.wish.ask.stable_for, look.taken);
         let is_settled =
             |gpu: &Uuid| span.is_zero() || self.streaks.0.get(gpu).is_some_and(|&since| now >= since + span);

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::hold::{self, Keeper, Slot};
 use crate::ledger::format::{ClaimRecord, FORMAT, Kind, Share};
 use crate::ledger::{Claim, Ledger, Locking, Own};
+use crate::owners;
 use crate::policy::{Decision, Placement};
 use crate::request::HoldMode;
 use crate::sys::process::{Identity, boot_id};
@@ -58,6 +59,7 @@ impl Wait<'_> {
         if !are_same(&ledger.claims()?, &look.entries.claims) {
             let mut entries = ledger.entries(Some(&self.seat.waiter))?;
             credit_only_what_was_held_throughout(&mut entries.claims, &look.entries.claims);
+            look.owners = owners::find(&look.snapshot, &entries.claims);
             look.entries = entries;
             self.judge(&mut look);
         }
