@@ -14,7 +14,7 @@ fn reserve(host: &Host, options: &str) -> Job {
 #[test]
 fn the_keeper_has_its_whole_name_however_short_the_command_line() {
     let host = patient_host(["24G"]);
-    let _hold = host.start("gpurun hold").until_says("holding");
+    let _hold = reserve(&host, "");
     let [keeper] = host.helpers("gpurun-keeper")[..] else { panic!("no single keeper") };
     assert_eq!(std::fs::read(format!("/proc/{keeper}/cmdline")).unwrap(), b"gpurun-keeper\0");
 }

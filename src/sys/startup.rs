@@ -11,10 +11,6 @@ use nix::sys::stat::Mode;
 static TITLE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 static TITLE_ROOM: AtomicUsize = AtomicUsize::new(0);
 
-unsafe extern "C" {
-    static mut environ: *mut *mut c_char;
-}
-
 /// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
 /// any code here could see how they were, and the job would inherit both changes.
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -55,7 +51,7 @@ pub fn set_title(title: &std::ffi::CStr) {
     // is added to it only if it begins right after that NUL, and once a copy has taken its place.
     unsafe {
         // `gpurun hold` is shorter than the title. The kernel lets a title run on into the environment.
-        let mut variable = environ;
+        let mut variable = libc::environ;
         while room < title.count_bytes() && !variable.is_null() && *variable == area.add(room + 1) {
             let copy = libc::strdup(*variable);
             if copy.is_null() {
