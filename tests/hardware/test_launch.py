@@ -36,7 +36,7 @@ class Launch(Case):
     def test_a_waiters_own_keeper_does_not_keep_it_from_all_that_the_card_offers(self):
         occupant = self.start(*CUDA_JOB, "take=64", "say=up", "wait")
         occupant.expect("up")
-        job = self.start("gpurun", "--hold", "-m", f"{GPU.capacity}M", *CUDA_JOB, "leave=64")
+        job = self.start("gpurun", "--hold", "-m", f"{GPU.capacity}M", *CUDA_JOB, "leave=16")
         job.expect("gpurun: waiting")
         self.assert_finishes(occupant)
         self.assert_finishes(job)
