@@ -1,34 +1,46 @@
 //! Waits for a free NVIDIA GPU, then becomes the user's command.
-// The entry point is `sys::startup::main`, which says why.
 #![cfg_attr(not(test), no_main)]
 
 mod cli;
-mod doctor;
+mod commands;
 mod error;
 mod gpu;
-mod hold;
-mod launch;
+mod grant;
+mod keeper;
 mod ledger;
 mod owners;
-mod pick;
 mod policy;
 mod request;
-mod reserve;
-mod status;
 mod sys;
+mod text;
 mod units;
 mod view;
 mod wait;
 
+use std::ffi::{c_char, c_int};
+
 use cli::Action;
+use commands::{doctor, status};
 use error::{Kind, Result};
+
+/// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
+/// any code here could see how they were, and the job would inherit both changes.
+#[allow(unsafe_code)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+extern "C" fn main(argc: c_int, argv: *const *mut c_char) -> c_int {
+    // SAFETY: these are the arguments of C's `main`.
+    unsafe { sys::startup::begin(argc, argv) };
+    // A panic must not cross into C, and must not look like the command's own status.
+    std::panic::catch_unwind(run).unwrap_or(125)
+}
 
 fn run() -> i32 {
     // By now everything that was claimed, held or queued has been given back.
     dispatch().unwrap_or_else(|error| {
         match error.kind {
             Kind::Signal(signal) => sys::signals::die_by(signal),
-            _ => view::voice::report(&error),
+            _ => view::reporter::report(&error),
         }
         error.status()
     })
@@ -37,10 +49,10 @@ fn run() -> i32 {
 fn dispatch() -> Result<i32> {
     match cli::parse(std::env::args_os().collect())? {
         Action::Launch(launch) => match launch.run()? {},
-        Action::Reserve(reserve) => reserve.run()?,
+        Action::Hold(hold) => hold.run()?,
         Action::Pick(pick) => pick.run()?,
-        Action::Status(flags) => status::run(&flags)?,
-        Action::Doctor => return doctor::run(),
+        Action::Status(options) => status::run(&options)?,
+        Action::Doctor => return doctor::run(cli::check_defaults()),
         Action::Completions(shell) => view::print(&cli::completions::script(shell))?,
         Action::Print(help) => drop(help.print()),
     }

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use crate::gpu::{Gpu, Snapshot};
-use crate::launch::environment::CLAIM;
+use crate::grant::{CLAIM, Id};
 use crate::ledger::Claim;
-use crate::ledger::format::Id;
 use crate::sys::process::{lineage, started_with};
 
 /// By PID, the claims that a process runs under, innermost first.

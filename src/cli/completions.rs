@@ -4,7 +4,7 @@
 use clap::{Arg, ArgAction, Command};
 use itertools::Itertools;
 
-use super::{Shell, whole_command};
+use super::flags::{Shell, whole_command};
 
 struct Flag {
     /// With their dashes.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 
 use super::values::{self, List};
 use crate::request::{Count, HoldMode, Ids, Size};
@@ -225,4 +225,11 @@ pub enum Shell {
     Bash,
     Zsh,
     Fish,
+}
+
+/// The launch with the subcommands beside it, for completions and the manual.
+pub fn whole_command() -> clap::Command {
+    LaunchFlags::command()
+        .subcommands(SubcommandFlags::command().get_subcommands().cloned())
+        .disable_help_subcommand(true)
 }

@@ -3,8 +3,8 @@
 use clap::Arg;
 use itertools::Itertools;
 
-use super::flags::EXAMPLES;
-use super::{Shell, completions, whole_command};
+use super::completions;
+use super::flags::{EXAMPLES, Shell, whole_command};
 
 fn check(path: &str, expected: &str) {
     let file = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path);

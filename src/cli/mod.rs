@@ -9,24 +9,24 @@ mod values;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 
-use self::flags::{AskFlags, LaunchFlags, SubcommandFlags, Word};
-pub use self::flags::{Shell, StatusFlags};
+use self::flags::{AskFlags, LaunchFlags, Shell, SubcommandFlags, Word};
+use crate::commands::hold::Hold;
+use crate::commands::launch::Launch;
+use crate::commands::pick::Pick;
+use crate::commands::status::{Status, StatusForm};
 use crate::error::{Error, Result};
-use crate::launch::Launch;
-use crate::pick::Pick;
 use crate::request::{Ask, Filter, Ids, Request, Selector, Size, Verbosity};
-use crate::reserve::Reserve;
 use crate::sys::startup::variable;
+use crate::text::escape;
 use crate::units::spell;
-use crate::view::text::escape;
 
 pub enum Action {
     Launch(Launch),
-    Reserve(Reserve),
+    Hold(Hold),
     Pick(Pick),
-    Status(StatusFlags),
+    Status(Status),
     Doctor,
     Completions(Shell),
     /// Help or the version.
@@ -42,13 +42,6 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
     parsed.unwrap_or_else(
         |refusal| if refusal.use_stderr() { Err(usage_error(&refusal)) } else { Ok(Action::Print(refusal)) },
     )
-}
-
-/// The launch with the subcommands beside it, for completions and the manual.
-fn whole_command() -> clap::Command {
-    LaunchFlags::command()
-        .subcommands(SubcommandFlags::command().get_subcommands().cloned())
-        .disable_help_subcommand(true)
 }
 
 /// Whether the defaults in the environment can be read.
@@ -83,9 +76,7 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
 
 fn subcommand(word: Word) -> Result<Action> {
     Ok(match word {
-        Word::Hold(flags) => {
-            Action::Reserve(Reserve { ask: ask(flags.ask)?, span: flags.span, keep_warm: flags.keep_warm })
-        }
+        Word::Hold(flags) => Action::Hold(Hold { ask: ask(flags.ask)?, span: flags.span, keep_warm: flags.keep_warm }),
         Word::Pick(flags) => Action::Pick(Pick {
             ask: ask(flags.ask)?,
             span: flags.span,
@@ -93,7 +84,14 @@ fn subcommand(word: Word) -> Result<Action> {
             ids: ids(flags.ids)?,
             export: flags.export,
         }),
-        Word::Status(flags) => Action::Status(flags),
+        Word::Status(flags) => Action::Status(Status {
+            form: match (flags.json, flags.free) {
+                (true, _) => StatusForm::Json,
+                (_, true) => StatusForm::Free,
+                _ => StatusForm::Table,
+            },
+            watch: flags.watch,
+        }),
         Word::Doctor => Action::Doctor,
         Word::Completions { shell } => Action::Completions(shell),
     })

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::fence::CudaView;
+use super::visible::CudaView;
 use super::{Gpu, Snapshot};
 use crate::error::{Error, Result};
 use crate::request::Ids;

@@ -1,6 +1,6 @@
 //! `CUDA_VISIBLE_DEVICES`, read exactly as CUDA reads it.
 
-use super::Uuid;
+use crate::grant::Uuid;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Reading {

@@ -1,42 +1,20 @@
 //! NVML → `Snapshot`; which GPUs a launch may use; how to name them to CUDA.
 
-pub mod fence;
 pub mod ids;
 mod mask;
-mod mps;
-pub mod nvml;
+pub mod nvidia;
 mod pace;
-mod preload;
-mod raw;
 pub mod reader;
 pub mod slurm;
+pub mod visible;
 
 use std::fmt;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::grant::Uuid;
 use crate::units::Mib;
-
-/// A GPU's identity, as NVML spells it: `GPU-…`, or `MIG-…` for a slice.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Uuid(pub String);
-
-impl Uuid {
-    /// Stands in for a GPU that does not answer.
-    pub fn unknown(index: u32) -> Self {
-        Self(format!("unknown-{index}"))
-    }
-
-    pub fn is_known(&self) -> bool {
-        !self.0.starts_with("unknown-")
-    }
-
-    /// The hexadecimal digits alone, which is how CUDA knows the device.
-    pub fn digits(&self) -> String {
-        self.0.get(4..).unwrap_or("").replace('-', "").to_lowercase()
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fault {

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{Driver, DriverFailure, Extras};
+use super::Snapshot;
+use super::nvidia::nvml::{Driver, DriverFailure, Extras};
 use super::pace::Pace;
-use super::{Snapshot, Uuid};
 use crate::error::{Error, Result};
+use crate::grant::Uuid;
 use crate::sys::helper::{Channel, Helper, Reply};
 use crate::sys::signals::Signals;
 use crate::units::{Mib, Moment};

@@ -1,11 +1,11 @@
 //! Reads the claims, tells the live from the dead, and removes the dead where it may.
 
 use super::folder::{Entry, Folder};
-use super::format::{ClaimRecord, Id, Kind, Share, claim_file, claim_id};
-use super::marks::{self, Kept, PROOF_OF_LIFE};
-use super::own::DRAFT;
+use super::format::{ClaimRecord, Kind, Share, claim_file, claim_id};
+use super::keeper_locks::{self, Kept, PROOF_OF_LIFE};
+use super::owned::DRAFT;
 use crate::error::Result;
-use crate::gpu::Uuid;
+use crate::grant::{Id, Uuid};
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::process::boot_id;
 use crate::units::Moment;
@@ -95,7 +95,7 @@ fn life(id: Id, entry: &Entry) -> Life {
     };
     let has_keeper = record.hold.is_some() || record.kind == Kind::Reservation;
     let kept = (0..record.gpus.len())
-        .map(|share| if has_keeper { marks::read(&entry.file, share) } else { Kept::default() })
+        .map(|share| if has_keeper { keeper_locks::read(&entry.file, share) } else { Kept::default() })
         .collect();
     Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept }))
 }

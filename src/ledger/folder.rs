@@ -14,7 +14,7 @@ use nix::sys::stat::{Mode, fstat, fstatat, mkdirat, umask};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use serde::de::DeserializeOwned;
 
-use super::own;
+use super::locked;
 use crate::error::{Error, Result};
 use crate::sys::process::our_uid;
 
@@ -105,7 +105,7 @@ impl Folder {
     /// `None` for what is gone or is no regular file. Any other failure is an error, since passing
     /// over a claim would grant its memory twice.
     pub fn entry(&self, name: &str) -> Result<Option<Entry>> {
-        let file = match own::already_open(&self.path.join(name)) {
+        let file = match locked::already_open(&self.path.join(name)) {
             Some(file) => file,
             None => match openat(self, name, CAREFULLY, Mode::empty()) {
                 Ok(fd) => Arc::new(File::from(fd)),

@@ -3,63 +3,14 @@
 //! Other versions of gpurun read and write these. A field may be added, with a default; none may be
 //! removed or change its type or meaning.
 
-use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::Uuid;
+use crate::grant::{Id, Uuid, hex};
 use crate::request::{HoldMode, Request};
 use crate::sys::process::Identity;
 use crate::units::{Mib, Moment};
 
 pub const FORMAT: u32 = 1;
-
-/// Names a waiter, and the claim that it becomes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Id(pub u64);
-
-impl Id {
-    pub fn random() -> Self {
-        Self(RandomState::new().hash_one((std::process::id(), Moment::now())))
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-impl FromStr for Id {
-    type Err = &'static str;
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        hex(text, 16).map(Self).ok_or("not an id")
-    }
-}
-
-impl From<Id> for String {
-    fn from(id: Id) -> Self {
-        id.to_string()
-    }
-}
-
-impl TryFrom<String> for Id {
-    type Error = &'static str;
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-/// Accepts one spelling only, so that a parsed name leads back to its file.
-fn hex(text: &str, digits: usize) -> Option<u64> {
-    let digit = |byte: u8| char::from(byte).to_digit(16).filter(|_| !byte.is_ascii_uppercase());
-    text.bytes()
-        .try_fold(0_u64, |value, byte| Some(value << 4 | u64::from(digit(byte)?)))
-        .filter(|_| text.len() == digits)
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

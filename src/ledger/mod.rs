@@ -2,14 +2,15 @@
 //!
 //! Anyone may read at any time. Only adding a claim takes the lock.
 
-pub mod bell;
 mod claims;
 mod folder;
 pub mod format;
-pub mod marks;
-mod own;
+pub mod keeper_locks;
+mod locked;
+mod owned;
 mod queue;
 mod turns;
+pub mod wake;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,11 +24,12 @@ use nix::unistd::AccessFlags;
 
 pub use self::claims::Claim;
 use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
-use self::format::{ClaimRecord, Id, Kind, Ticket, Turn, claim_file};
-use self::marks::Marks;
-pub use self::own::Own;
+use self::format::{ClaimRecord, Kind, Ticket, Turn, claim_file};
+use self::keeper_locks::Marks;
+pub use self::owned::Own;
 pub use self::queue::{Line, Reach, Waiter};
 use crate::error::Result;
+use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::signals::{Signals, Unstoppable};
 use crate::units::Moment;
@@ -147,7 +149,8 @@ impl Ledger {
 
     /// Whether a record can be written.
     pub fn check_room(&self) -> Result<()> {
-        Own::publish(&self.top, &self.top, format!("{}{}", own::DRAFT, Id::random()), &ClaimRecord::default()).map(drop)
+        Own::publish(&self.top, &self.top, format!("{}{}", owned::DRAFT, Id::random()), &ClaimRecord::default())
+            .map(drop)
     }
 
     pub fn marks(&self, claim: Id) -> Option<Marks> {

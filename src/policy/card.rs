@@ -3,9 +3,11 @@
 //! A claim commits the larger of its promise and what it really takes, so nothing counts twice.
 //! Claims that draw on another commit within it.
 
-use super::{Scene, Who};
+use super::input::Scene;
+use super::verdict::Who;
 use crate::gpu::{Gpu, Role};
-use crate::ledger::format::{Id, Kind, Place};
+use crate::grant::Id;
+use crate::ledger::format::{Kind, Place};
 use crate::units::{Mib, Moment};
 
 /// A claim's presence on one GPU.
@@ -52,7 +54,12 @@ pub struct Card<'a> {
 }
 
 impl<'a> Card<'a> {
-    pub fn new(gpu: &'a Gpu, scene: &Scene<'_>) -> Self {
+    /// One for each GPU of the snapshot.
+    pub fn all(scene: &Scene<'a>) -> Vec<Self> {
+        scene.snapshot.gpus.iter().map(|gpu| Self::new(gpu, scene)).collect()
+    }
+
+    fn new(gpu: &'a Gpu, scene: &Scene<'_>) -> Self {
         let mut keepers = Vec::new();
         let mut tenants = Vec::new();
         for (position, claim) in scene.entries.claims.iter().enumerate() {

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::Placement;
 use super::fit::Offer;
+use super::verdict::Placement;
 use crate::gpu::Snapshot;
 use crate::request::Request;
 use crate::units::Mib;

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::card::{Card, Tenant};
-use super::{Obstacle, Who};
-use crate::ledger::format::{Id, Kind};
+use super::verdict::{Obstacle, Who};
+use crate::grant::Id;
+use crate::ledger::format::Kind;
 use crate::request::Request;
 use crate::units::{Mib, Moment};
 

@@ -1,6 +1,7 @@
 //! Requests that no amount of waiting can meet.
 
-use crate::gpu::{Gpu, Snapshot, Uuid};
+use crate::gpu::{Gpu, Snapshot};
+use crate::grant::Uuid;
 use crate::ledger::Claim;
 use crate::request::{Request, Size};
 use crate::units::Mib;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::gpu::Uuid;
+use crate::grant::Uuid;
 use crate::ledger::Entries;
 use crate::ledger::format::{Place, Ticket, Turn};
 use crate::units::Moment;

@@ -7,10 +7,12 @@ use std::borrow::Cow;
 use super::card::{Card, Tenant};
 use super::choose::{self, Candidate};
 use super::fit::{self, Asker};
+use super::input::Scene;
+use super::never;
 use super::order::{self, Turns};
-use super::{Decision, Obstacle, Placement, Reason, Scene, Verdict, Who, never};
-use crate::gpu::Uuid;
-use crate::ledger::format::{Id, Kind, Place, Ticket, Turn};
+use super::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};
+use crate::grant::{Id, Uuid};
+use crate::ledger::format::{Kind, Place, Ticket, Turn};
 use crate::units::{Mib, Moment};
 
 /// Which GPUs have qualified long enough for one waiter's `--stable-for`. Only that waiter knows.
@@ -52,7 +54,7 @@ pub fn plan<'a>(scene: &'a Scene<'a>, settled: Settled<'a>) -> Vec<Verdict> {
     let mut table = Table {
         scene,
         settled,
-        cards: scene.cards(),
+        cards: Card::all(scene),
         closures: Vec::new(),
         turns: scene.entries.turns.clone(),
         now: scene.now,

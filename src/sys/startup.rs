@@ -11,11 +11,11 @@ use nix::sys::stat::Mode;
 static TITLE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 static TITLE_ROOM: AtomicUsize = AtomicUsize::new(0);
 
-/// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
-/// any code here could see how they were, and the job would inherit both changes.
-#[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, allow(dead_code))]
-extern "C" fn main(argc: c_int, argv: *const *mut c_char) -> c_int {
+/// The first thing that a process does.
+///
+/// # Safety
+/// The arguments are those of C's `main`.
+pub unsafe fn begin(argc: c_int, argv: *const *mut c_char) {
     if argc > 0 {
         // SAFETY: the kernel passes `argc` strings that lie end to end and live as long as we do.
         unsafe {
@@ -25,8 +25,6 @@ extern "C" fn main(argc: c_int, argv: *const *mut c_char) -> c_int {
         }
     }
     plug_closed_streams();
-    // A panic must not cross into C, and must not look like the command's own status.
-    std::panic::catch_unwind(crate::run).unwrap_or(125)
 }
 
 /// Keeps our files off descriptors 0 to 2. The plugs close on exec, so the job finds them closed.

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::text::escape;
+use crate::gpu::Gpu;
+use crate::ledger::format::ClaimRecord;
+use crate::text::escape;
 use crate::units::spell;
-use crate::wait::Granted;
 
-pub fn line(verb: &str, granted: &Granted) -> String {
-    let (gpus, record) = (granted.gpus(), &granted.record);
+pub fn line(verb: &str, gpus: &[&Gpu], record: &ClaimRecord, waited: Option<Duration>) -> String {
     let is_several = gpus.len() > 1;
     let mut line =
         format!("{verb} GPU{} {}", if is_several { "s" } else { "" }, gpus.iter().map(|gpu| gpu.label()).join(","));
@@ -27,7 +27,7 @@ pub fn line(verb: &str, granted: &Granted) -> String {
     if let Some(until) = record.until {
         line += &format!(", for {}", spell(until - record.granted));
     }
-    if let Some(waited) = granted.waited.filter(|&waited| waited >= Duration::from_secs(1)) {
+    if let Some(waited) = waited.filter(|&waited| waited >= Duration::from_secs(1)) {
         line += &format!(", after waiting {}", spell(waited));
     }
     line

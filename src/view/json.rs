@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::overview::{GpuRow, Overview};
-use super::text::escape;
 use crate::gpu::Role;
 use crate::ledger::Claim;
 use crate::ledger::format::Label;
+use crate::text::escape;
 use crate::units::Mib;
 
 pub fn render(overview: &Overview<'_>) -> Value {

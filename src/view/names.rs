@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 
-use super::text::escape;
 use crate::sys::helper::{self, Reply};
 use crate::sys::process;
 use crate::sys::signals::Signals;
+use crate::text::escape;
 use crate::units::Moment;
 
 /// A directory server that is down must not hold up a launch or its timeout.

@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 
-use super::text::{escape, plural};
 use crate::error::Error;
-use crate::gpu::nvml::LOST_HINT;
+use crate::gpu::nvidia::nvml::LOST_HINT;
 use crate::gpu::{Gpu, Snapshot};
 use crate::policy::never::Never;
+use crate::text::{escape, plural};
 
 /// `bars` says for each GPU why it is out of bounds, if it is.
 pub fn explain(never: &Never, snapshot: &Snapshot, bars: &[Option<String>], is_nested: bool) -> Error {

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::names::Names;
 use super::reason::Teller;
-use super::text::escape;
 use crate::gpu::{Gpu, Role};
-use crate::ledger::format::Id;
+use crate::grant::Id;
 use crate::ledger::{Claim, Waiter};
 use crate::policy::card::Card;
 use crate::policy::{self, Scene, fit, order};
 use crate::sys::process;
+use crate::text::escape;
 use crate::units::Mib;
 
 /// A context alone takes 250 to 600 MiB, by card and CUDA version.
@@ -93,7 +93,7 @@ impl<'a> Overview<'a> {
         };
         Self {
             scene,
-            gpus: scene.cards().iter().map(|card| gpu_row(card, scene, names)).collect(),
+            gpus: Card::all(scene).iter().map(|card| gpu_row(card, scene, names)).collect(),
             claims: scene.entries.claims.iter().map(|claim| (claim, names.user(claim.user))).collect(),
             queue: waiters.into_iter().map(row).collect(),
         }

@@ -3,7 +3,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
-use crate::ledger::format::{Id, Kind};
+use crate::grant::Id;
+use crate::ledger::format::Kind;
 use crate::policy::{Decision, Obstacle, Placement, Reason, Scene, Verdict, Who};
 
 pub struct Story {

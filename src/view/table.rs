@@ -7,9 +7,9 @@ use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::overview::{GpuRow, Overview, ProcessRow, ShareRow, WaiterRow};
-use super::text::{clip, escape, pad, plural};
 use crate::gpu::Role;
 use crate::ledger::format::Kind;
+use crate::text::{clip, escape, pad, plural};
 use crate::units::{Mib, Moment, spell};
 
 const PLAIN: Style = Style::new();

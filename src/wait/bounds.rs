@@ -2,10 +2,10 @@
 
 use super::Wish;
 use crate::error::{Error, Result};
-use crate::gpu::fence::{self, Fence};
-use crate::gpu::{Gpu, Snapshot, Uuid, ids, slurm};
-use crate::hold::probe;
-use crate::launch::environment::CLAIM;
+use crate::gpu::visible::{self, Fence};
+use crate::gpu::{Gpu, Snapshot, ids, slurm};
+use crate::grant::{CLAIM, Uuid};
+use crate::keeper::probe;
 use crate::ledger::format::Kind;
 use crate::ledger::{Claim, Entries};
 use crate::request::Ids;
@@ -13,7 +13,7 @@ use crate::sys::process::our_uid;
 use crate::sys::signals::Signals;
 use crate::sys::startup::variable;
 use crate::units::Moment;
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 
 /// The claim that we draw on. tmux and sbatch copy environments, so the variable alone proves nothing.
 pub fn parent(entries: &Entries) -> Option<&Claim> {
@@ -43,7 +43,7 @@ pub fn fence(
         fence
             .warning
             .iter()
-            .chain(&fence::idle_selectors(&wish.ask.filter, snapshot))
+            .chain(&visible::idle_selectors(&wish.ask.filter, snapshot))
             .for_each(|warning| voice.warn(warning));
     }
     Ok(fence)

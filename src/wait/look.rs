@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::{Setback, Wait, bounds};
 use crate::error::{Error, Result};
-use crate::gpu::nvml::{DriverFailure, Extras};
+use crate::gpu::nvidia::nvml::{DriverFailure, Extras};
 use crate::gpu::reader::{Answer, Reader};
-use crate::gpu::{Fault, Snapshot, Uuid};
+use crate::gpu::{Fault, Snapshot};
+use crate::grant::Uuid;
 use crate::ledger::{Entries, Ledger, Line, Reach};
 use crate::owners::{self, Owners};
 use crate::policy::never::{self, Never};

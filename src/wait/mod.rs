@@ -1,9 +1,9 @@
 //! The loop that joins the driver, the ledger and the policy: look, then take or rest.
 
 mod bounds;
+mod entry;
 mod look;
 mod rest;
-mod seat;
 mod take;
 mod tell;
 mod watch;
@@ -12,23 +12,24 @@ use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use self::entry::Seat;
 use self::look::{Look, Streaks};
-use self::seat::Seat;
 use self::take::{Gathered, Taking};
 use self::tell::Setback;
 use crate::error::{Error, Result};
-use crate::gpu::fence::Fence;
 use crate::gpu::reader::Reader;
-use crate::gpu::{Gpu, Snapshot, Uuid};
-use crate::hold::Keeper;
-use crate::ledger::format::{ClaimRecord, Id, Kind, Label};
+use crate::gpu::visible::Fence;
+use crate::gpu::{Gpu, Snapshot};
+use crate::grant::{Id, Uuid};
+use crate::keeper::KeeperHandle;
+use crate::ledger::format::{ClaimRecord, Kind, Label};
 use crate::ledger::{Ledger, Own};
 use crate::policy::Decision;
 use crate::request::{Ask, HoldMode, Ids};
 use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 
 /// How long the one look of `--no-wait` may take. A driver without persistence mode needs seconds.
 const SINGLE_LOOK: Duration = Duration::from_secs(20);
@@ -83,7 +84,7 @@ impl<'a> Wish<'a> {
 /// Dropping this gives everything back.
 pub struct Granted {
     pub id: Id,
-    pub keeper: Option<Keeper>,
+    pub keeper: Option<KeeperHandle>,
     pub claim: Own,
     pub record: ClaimRecord,
     /// How many healthy GPUs it was chosen from.
@@ -93,6 +94,11 @@ pub struct Granted {
 }
 
 impl Granted {
+    /// The line that tells the user, beginning with `verb`.
+    pub fn describe(&self, verb: &str) -> String {
+        crate::view::grant::line(verb, &self.gpus(), &self.record, self.waited)
+    }
+
     /// In the order of the record's shares.
     pub fn gpus(&self) -> Vec<&Gpu> {
         self.record
@@ -111,7 +117,7 @@ struct Wait<'a> {
     deadline: Moment,
     seat: Seat,
     reader: Option<Reader>,
-    keeper: Option<Keeper>,
+    keeper: Option<KeeperHandle>,
     gathered: Option<Gathered>,
     fence: Option<Fence>,
     /// The GPUs that we may use and that have no fault.
@@ -253,7 +259,7 @@ impl Wait<'_> {
 
     fn start_keeper(&mut self) -> Result<()> {
         if self.wish.needs_keeper() && self.keeper.is_none() {
-            self.keeper = Some(Keeper::start(&self.usable, &self.path)?);
+            self.keeper = Some(KeeperHandle::start(&self.usable, &self.path)?);
         }
         Ok(())
     }
@@ -262,7 +268,7 @@ impl Wait<'_> {
     fn show_life(&mut self) {
         self.seat.touch();
         let is_unfiled = self.gathered.as_ref().is_some_and(|gathered| !gathered.claim.is_filed());
-        if is_unfiled || self.keeper.as_ref().is_some_and(Keeper::has_given_up) {
+        if is_unfiled || self.keeper.as_ref().is_some_and(KeeperHandle::has_given_up) {
             (self.keeper, self.gathered) = (None, None);
         }
         if let (Some(keeper), Some(gathered)) = (&self.keeper, &self.gathered) {

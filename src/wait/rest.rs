@@ -3,12 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use super::entry::Standing;
 use super::look::Look;
-use super::seat::Standing;
 use super::{Setback, Wait};
 use crate::error::Result;
 use crate::gpu::reader::Reader;
-use crate::ledger::bell::Ring;
+use crate::ledger::wake::Ring;
 use crate::ledger::{Ledger, Reach};
 use crate::policy::{Decision, Verdict};
 use crate::sys::process::pidfd;

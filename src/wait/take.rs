@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::look::Look;
 use super::{Granted, Setback, Wait};
 use crate::error::Result;
-use crate::hold::{self, Keeper, Slot};
+use crate::keeper::{self, KeeperHandle, Slot};
 use crate::ledger::format::{ClaimRecord, FORMAT, Kind, Share};
 use crate::ledger::{Claim, Ledger, Locking, Own};
 use crate::owners;
@@ -81,7 +81,7 @@ impl Wait<'_> {
         if self.voice.is_verbose() {
             self.explain(&look);
         }
-        hold::await_reservations(&ledger, &record, &look.entries, self.signals)?;
+        keeper::await_reservations(&ledger, &record, &look.entries, self.signals)?;
         let usable = self.usable.len();
         let waited = self.has_said_so.get().then(|| Moment::now() - self.wish.arrived);
         Ok(Taking::Granted(Box::new(Granted {
@@ -133,7 +133,7 @@ impl Wait<'_> {
         // CUDA shows a process only one MIG slice, so the keeper that waited may have the wrong one.
         let mut keeper = match self.keeper.take().filter(|keeper| slots.iter().all(|slot| keeper.reaches(&slot.gpu))) {
             Some(keeper) => keeper,
-            None => Keeper::start(&look.uuids(placements.iter().map(|placement| placement.gpu)), &self.path)?,
+            None => KeeperHandle::start(&look.uuids(placements.iter().map(|placement| placement.gpu)), &self.path)?,
         };
         let has_taken = keeper.take(self.seat.id(), slots, self.signals, patience)?;
         self.keeper = Some(keeper);
@@ -142,7 +142,7 @@ impl Wait<'_> {
 }
 
 /// How much of `amount` the keeper of the claim that we draw on looks after.
-fn kept_by(parent: &Claim, gpu: &crate::gpu::Uuid, amount: Mib) -> Mib {
+fn kept_by(parent: &Claim, gpu: &crate::grant::Uuid, amount: Mib) -> Mib {
     match parent.share_of(gpu) {
         Some((share, _)) if parent.record.kind == Kind::Reservation && !share.whole => share.mib,
         Some((_, kept)) if kept.held > Mib::ZERO => amount,

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use self::world::{Job, LONGEST_JOB, Running, World};
 use super::{Decision, Verdict};
-use crate::ledger::format::Id;
+use crate::grant::Id;
 use crate::request::Request;
 use crate::units::{Mib, Moment};
 

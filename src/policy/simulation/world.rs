@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::gpu::{Gpu, Memory, Process, Role, Snapshot, Uuid};
-use crate::ledger::format::{ClaimRecord, Id, Place, Share, Ticket, Turn, WaiterRecord};
+use crate::gpu::{Gpu, Memory, Process, Role, Snapshot};
+use crate::grant::{Id, Uuid};
+use crate::ledger::format::{ClaimRecord, Place, Share, Ticket, Turn, WaiterRecord};
 use crate::ledger::{Claim, Entries, Line, Waiter};
 use crate::owners::Owners;
 use crate::policy::{Decision, Placement, Scene, Verdict, plan};

@@ -6,8 +6,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::guest::{Guest, Sighting};
-use super::store::{CHUNK, HEADROOM, Store};
+use super::awaited_job::{Guest, Sighting};
+use super::held_memory::{CHUNK, HEADROOM, Store};
 use crate::ledger::{Claim, Ledger};
 use crate::sys::process::in_pid_namespace;
 use crate::units::Mib;

@@ -1,11 +1,6 @@
-//! Making other people's text safe to print, and fitting text to a terminal.
-
-use std::io::IsTerminal;
-use std::os::fd::AsFd;
+//! Making other people's text safe to print, and fitting text to a width.
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-
-use crate::sys::startup::variable;
 
 /// At most `columns` wide, with nothing in it that a terminal would act on.
 pub fn escape(text: &str, columns: usize) -> String {
@@ -35,14 +30,6 @@ pub fn pad(text: &str, columns: usize) -> String {
 
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// Columns and rows, if `stream` is a terminal that understands escape codes.
-pub fn terminal(stream: impl AsFd + IsTerminal) -> Option<(usize, usize)> {
-    let size = || {
-        terminal_size::terminal_size_of(&stream).map_or((80, 24), |(columns, rows)| (columns.0.into(), rows.0.into()))
-    };
-    (stream.is_terminal() && variable("TERM").as_deref() != Some("dumb")).then(size)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlDevice_t, nvmlMemory_t, nvmlProcessInfo_v1_t, nvmlProcessInfo_v2_t, nvmlReturn_t,
 };
 
-use super::Memory;
+use crate::gpu::Memory;
 use crate::units::Mib;
 
 type Nvml<T> = Result<T, NvmlError>;

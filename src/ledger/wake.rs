@@ -2,11 +2,11 @@
 //!
 //! Abstract sockets leave no files and, unlike inotify, have no limit of 128 per user.
 
+use crate::grant::Id;
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-
-use super::format::Id;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]

@@ -3,12 +3,12 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::client::no_answer;
 use super::cuda::Cuda;
-use super::no_answer;
 use crate::error::Result;
-use crate::gpu::Uuid;
-use crate::gpu::fence::{CudaView, MASK, ORDER};
-use crate::gpu::nvml::Driver;
+use crate::gpu::nvidia::nvml::Driver;
+use crate::gpu::visible::{CudaView, MASK, ORDER};
+use crate::grant::Uuid;
 use crate::sys::helper::{self, Reply};
 use crate::sys::signals::Signals;
 use crate::sys::startup::set_variable;

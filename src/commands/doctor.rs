@@ -6,18 +6,18 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use crate::error::{self, Error, Result};
-use crate::gpu::fence::{Fence, MASK};
 use crate::gpu::reader::Reader;
+use crate::gpu::visible::{Fence, MASK};
 use crate::gpu::{Snapshot, slurm};
-use crate::hold::probe;
+use crate::keeper::probe;
 use crate::ledger::format::Kind;
 use crate::ledger::{Ledger, Locking};
 use crate::request::{Ask, Filter, Request, Selector, Size, Verbosity};
 use crate::sys::process::in_pid_namespace;
 use crate::sys::signals::Signals;
+use crate::text::{escape, plural};
 use crate::units::{Mib, Moment};
-use crate::view::text::{escape, plural};
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 use crate::view::{self, names::Names};
 use crate::wait::{self, Wish};
 
@@ -58,7 +58,8 @@ fn warning(message: String, hint: &str) -> Result<Finding> {
     Ok(Finding::Warning(Error::failed(message).hint(hint)))
 }
 
-pub fn run() -> Result<i32> {
+/// `defaults` says whether the defaults in the environment can be read.
+pub fn run(defaults: Result<()>) -> Result<i32> {
     let signals = &Signals::catch()?;
     let mut report = Report { has_failed: false };
     let snapshot = Reader::start()?.read(signals);
@@ -72,8 +73,7 @@ pub fn run() -> Result<i32> {
     report.add("ledger", ledger(signals))?;
     report.add(
         "defaults",
-        crate::cli::check_defaults()
-            .map(|()| Finding::Fine("every GPURUN_ default that is set can be read".to_owned())),
+        defaults.map(|()| Finding::Fine("every GPURUN_ default that is set can be read".to_owned())),
     )?;
     if let (Ok(snapshot), false) = (&snapshot, report.has_failed) {
         report.add("memory", memory(snapshot, signals))?;

@@ -1,23 +1,15 @@
-//! Real GPU memory, held by a keeper process. The only code that touches CUDA.
-
-mod cuda;
-mod guest;
-mod keeper;
-mod post;
-pub mod probe;
-mod reservation;
-mod store;
+//! The main process's end of a keeper.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use super::protocol::{Duty, Order, Report, Slot};
+use super::server;
 use crate::error::{Error, Kind, Result};
-use crate::gpu::Uuid;
-use crate::ledger::format::{self, ClaimRecord, Id};
+use crate::grant::{Id, Uuid};
+use crate::ledger::format::{self, ClaimRecord};
 use crate::ledger::{Claim, Entries, Ledger};
 use crate::request::HoldMode;
 use crate::sys::helper::{Helper, Reply};
@@ -29,51 +21,15 @@ const TITLE: &CStr = c"gpurun-keeper";
 /// How long a keeper gets for a step of the hand-over.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// What to hold on one of a claim's GPUs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Slot {
-    pub gpu: Uuid,
-    pub amount: Mib,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Duty {
-    Job(HoldMode),
-    Reservation { until: Moment, keep_warm: bool },
-}
-
-#[derive(Serialize, Deserialize)]
-enum Order {
-    /// `slots` are in the order of the claim's shares.
-    Take {
-        claim: Id,
-        slots: Vec<Slot>,
-    },
-    Ping,
-    Guard {
-        holder: Identity,
-        duty: Duty,
-    },
-}
-
-#[derive(Serialize, Deserialize)]
-enum Report {
-    /// With the digits of the UUIDs that CUDA sees.
-    Ready(Vec<String>),
-    Taken(bool),
-    Guarding,
-    Failed(String),
-}
-
-/// The main process's end of a keeper. Dropping it returns all that the keeper holds.
-pub struct Keeper {
+/// Dropping this returns all that the keeper holds.
+pub struct KeeperHandle {
     helper: Helper,
     devices: Option<Vec<String>>,
 }
 
-impl Keeper {
+impl KeeperHandle {
     pub fn start(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
-        Ok(Self { helper: Helper::start_orphan(TITLE, |channel| keeper::serve(channel, gpus, ledger))?, devices: None })
+        Ok(Self { helper: Helper::start_orphan(TITLE, |channel| server::serve(channel, gpus, ledger))?, devices: None })
     }
 
     /// Waits for CUDA to start.
@@ -128,7 +84,7 @@ impl Keeper {
 }
 
 /// Readable once a guarding keeper has ended.
-impl AsFd for Keeper {
+impl AsFd for KeeperHandle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.helper.channel.as_fd()
     }
@@ -139,7 +95,7 @@ fn cannot_hold(cause: &str) -> Error {
         .hint("`gpurun doctor` checks libcuda; a launch without a hold does not need it")
 }
 
-fn no_answer() -> Error {
+pub fn no_answer() -> Error {
     Error::new(Kind::GaveUp, "gave up waiting for CUDA to answer")
 }
 

@@ -9,8 +9,10 @@ use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 use super::raw::{self, List};
-use super::{Fault, Gpu, Memory, Process, Role, Snapshot, Uuid, mps, preload};
+use super::{mps, preload};
 use crate::error::Error;
+use crate::gpu::{Fault, Gpu, Memory, Process, Role, Snapshot};
+use crate::grant::Uuid;
 use crate::sys::process::in_pid_namespace;
 use crate::units::Mib;
 

@@ -1,9 +1,9 @@
 //! `--limit`: the variables that keep frameworks' allocators within the promise.
 
-use super::environment::{MEMORY_FRACTION, MEMORY_MIB, Variables, fraction};
+use crate::commands::environment::{MEMORY_FRACTION, MEMORY_MIB, Variables, fraction};
 use crate::sys::startup::variable;
 use crate::units::Mib;
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 
 /// Left for the CUDA context and libraries' own memory, which no allocator counts.
 const OUTSIDE_ALLOCATOR: Mib = Mib::GIB;

@@ -10,9 +10,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::gpu::{Snapshot, Uuid};
-use crate::ledger::bell::{Bell, Ring};
-use crate::ledger::format::{FORMAT, Id, Label, Ticket, WaiterRecord};
+use crate::gpu::Snapshot;
+use crate::grant::{Id, Uuid};
+use crate::ledger::format::{FORMAT, Label, Ticket, WaiterRecord};
+use crate::ledger::wake::{Bell, Ring};
 use crate::ledger::{Ledger, Own, Waiter};
 use crate::request::Ask;
 use crate::sys::process::{boot_id, namespace, our_uid};

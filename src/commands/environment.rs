@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::gpu::fence::{MASK, ORDER};
 use crate::gpu::ids;
-use crate::hold::probe;
+use crate::gpu::visible::{MASK, ORDER};
+use crate::grant::CLAIM;
+use crate::keeper::probe;
 use crate::request::Ids;
 use crate::sys::signals::Signals;
 use crate::sys::startup::set_variable;
 use crate::units::Moment;
 use crate::wait::Granted;
 
-pub const CLAIM: &str = "GPURUN_CLAIM";
 pub const MEMORY_MIB: &str = "GPURUN_MEMORY_MIB";
 pub const MEMORY_FRACTION: &str = "GPURUN_MEMORY_FRACTION";
 const UUIDS: &str = "GPURUN_UUIDS";

@@ -4,18 +4,19 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::environment::Variables;
 use crate::error::Result;
-use crate::gpu::fence::MASK;
-use crate::launch::environment::Variables;
+use crate::gpu::visible::MASK;
+use crate::grant::Id;
 use crate::ledger::Ledger;
-use crate::ledger::format::{Id, Kind};
+use crate::ledger::format::Kind;
 use crate::request::{Ask, Ids};
 use crate::sys::helper::Helper;
 use crate::sys::process::{self, Identity};
 use crate::sys::signals::Signals;
 use crate::units::Moment;
-use crate::view::voice::Voice;
-use crate::view::{self, grant};
+use crate::view;
+use crate::view::reporter::Voice;
 use crate::wait::{self, Wish};
 
 pub struct Pick {
@@ -40,7 +41,7 @@ impl Pick {
         if self.ids == Ids::Index && !self.export && !granted.snapshot.is_one_model() {
             voice.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
         }
-        voice.say(&grant::line("picked", &granted));
+        voice.say(&granted.describe("picked"));
         view::print(&match self.export {
             true => variables
                 .0

@@ -2,45 +2,58 @@
 
 use std::time::Duration;
 
-use crate::cli::StatusFlags;
 use crate::error::Result;
 use crate::gpu::reader::Reader;
 use crate::ledger::{Ledger, Waiter};
 use crate::owners;
 use crate::policy::Scene;
+use crate::policy::card::Card;
 use crate::sys::signals::Signals;
 use crate::sys::startup::variable;
 use crate::units::Moment;
 use crate::view::names::Names;
 use crate::view::overview::Overview;
 use crate::view::table::{self, Canvas};
-use crate::view::{self, json, text};
+use crate::view::{self, json};
 
-pub fn run(flags: &StatusFlags) -> Result<()> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StatusForm {
+    Table,
+    Json,
+    /// Each GPU's available MiB.
+    Free,
+}
+
+pub struct Status {
+    pub form: StatusForm,
+    pub watch: bool,
+}
+
+pub fn run(status: &Status) -> Result<()> {
     let mut reader = Reader::start()?;
     loop {
         let next = Moment::after(Duration::from_secs(1));
-        let size = text::terminal(std::io::stdout());
+        let size = view::terminal(std::io::stdout());
         // Signals act as usual while we print, which a pager may hold up for as long as it likes.
-        let page = render(flags, size, &mut reader, &Signals::catch()?)?;
-        match size.filter(|_| flags.watch && !flags.json) {
+        let page = render(status, size, &mut reader, &Signals::catch()?)?;
+        match size.filter(|_| status.watch && status.form != StatusForm::Json) {
             // Drawn over the last page, so that nothing flickers and no terminal state needs restoring.
             Some((_, rows)) => {
                 let lines: String =
                     page.lines().take(rows.saturating_sub(1)).map(|line| format!("\x1b[K{line}\n")).collect();
                 view::print(&format!("\x1b[H{lines}\x1b[J"))?;
             }
-            None if flags.watch && !flags.json => view::print(&format!("{page}\n"))?,
+            None if status.watch && status.form != StatusForm::Json => view::print(&format!("{page}\n"))?,
             None => view::print(&page)?,
         }
-        if !flags.watch {
+        if !status.watch {
             return Ok(());
         }
         Signals::catch()?.sleep(&[], next)?;
     }
 }
 
-fn render(flags: &StatusFlags, size: Option<(usize, usize)>, reader: &mut Reader, signals: &Signals) -> Result<String> {
+fn render(status: &Status, size: Option<(usize, usize)>, reader: &mut Reader, signals: &Signals) -> Result<String> {
     let snapshot = reader.read(signals)?;
     let ledger = Ledger::open(&Ledger::path())?;
     let entries = ledger.entries(None)?;
@@ -48,13 +61,13 @@ fn render(flags: &StatusFlags, size: Option<(usize, usize)>, reader: &mut Reader
         entries.tickets.iter().filter_map(|&ticket| ledger.waiter(ticket).transpose()).collect::<Result<_>>()?;
     let owners = owners::find(&snapshot, &entries.claims);
     let scene = Scene { snapshot: &snapshot, entries: &entries, owners: &owners, now: Moment::now() };
-    if flags.free {
-        return Ok(scene.cards().iter().map(|card| format!("{}\n", card.available().0)).collect());
+    if status.form == StatusForm::Free {
+        return Ok(Card::all(&scene).iter().map(|card| format!("{}\n", card.available().0)).collect());
     }
     let overview = Overview::new(&scene, waiters, &Names::new(signals));
-    Ok(match (flags.json, flags.watch) {
-        (true, true) => format!("{}\n", json::render(&overview)),
-        (true, false) => format!("{:#}\n", json::render(&overview)),
+    Ok(match (status.form, status.watch) {
+        (StatusForm::Json, true) => format!("{}\n", json::render(&overview)),
+        (StatusForm::Json, false) => format!("{:#}\n", json::render(&overview)),
         _ => table::render(&overview, Canvas { size, has_colour: size.is_some() && variable("NO_COLOR").is_none() }),
     })
 }

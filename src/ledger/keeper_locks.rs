@@ -11,8 +11,9 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
 use super::folder::{CAREFULLY, Folder};
-use super::format::{Id, claim_file};
-use super::own;
+use super::format::claim_file;
+use super::locked;
+use crate::grant::Id;
 use crate::sys::lock::{self, Range};
 use crate::units::Mib;
 
@@ -57,7 +58,7 @@ impl Marks {
     pub(super) fn open(folder: &Folder, claim: Id) -> Option<Self> {
         let name = claim_file(claim);
         let file = Arc::new(File::from(openat(folder, name.as_str(), CAREFULLY | OFlag::O_RDWR, Mode::empty()).ok()?));
-        own::register(folder.path.join(name), &file);
+        locked::register(folder.path.join(name), &file);
         Some(Self { file, share: 0 })
     }
 

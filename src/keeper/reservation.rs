@@ -4,10 +4,11 @@
 
 use std::time::Duration;
 
+use super::awaited_job::Guest;
 use super::cuda::{Failure, Kernel};
-use super::guest::Guest;
-use super::post::Post;
-use crate::ledger::format::{Id, Kind};
+use super::held_gpu::Post;
+use crate::grant::Id;
+use crate::ledger::format::Kind;
 use crate::ledger::{Claim, Ledger};
 use crate::request::HoldMode;
 use crate::sys::process::our_uid;

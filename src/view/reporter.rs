@@ -7,9 +7,10 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::reason::Story;
-use super::text::{clip, terminal};
+use super::terminal;
 use crate::error::Error;
 use crate::request::Verbosity;
+use crate::text::clip;
 use crate::units::{Moment, spell};
 
 /// The pause between a log's lines begins here and doubles, so that a long wait stays readable.

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
+use crate::grant::Id;
 use crate::ledger::Claim;
-use crate::ledger::format::Id;
 use crate::owners;
 use crate::request::HoldMode;
 use crate::sys::process::{self, lineage, our_uid};

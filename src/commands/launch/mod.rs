@@ -1,21 +1,19 @@
 //! A launch: check the command, wait, then become it.
 
 mod command;
-pub mod environment;
 mod limit;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
 
 use self::command::Command;
-use self::environment::Variables;
+use super::environment::Variables;
 use crate::error::{Kind, Result};
-use crate::hold::Duty;
+use crate::keeper::Duty;
 use crate::ledger::format;
 use crate::request::{Ask, HoldMode, Ids};
 use crate::sys::signals::Signals;
-use crate::view::grant;
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 use crate::wait::{self, Granted, Wish};
 
 pub struct Launch {
@@ -65,7 +63,7 @@ impl Launch {
             }
             keeper.let_go();
         }
-        voice.say(&grant::line("using", &granted));
+        voice.say(&granted.describe("using"));
         variables.export();
         granted.claim.bequeath();
         Ok(granted)

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::awaited_job::Guest;
 use super::cuda::Cuda;
-use super::guest::Guest;
-use super::post::Post;
+use super::held_gpu::Post;
+use super::held_memory::Store;
+use super::protocol::{Duty, Order, Report, Slot};
 use super::reservation::Reservation;
-use super::store::Store;
-use super::{Duty, Order, Report, Slot};
 use crate::error::Error;
-use crate::gpu::Uuid;
-use crate::gpu::fence::MASK;
-use crate::gpu::nvml::Driver;
+use crate::gpu::nvidia::nvml::Driver;
+use crate::gpu::visible::MASK;
+use crate::grant::{Id, Uuid};
 use crate::ledger::Ledger;
-use crate::ledger::format::Id;
 use crate::sys::helper::{self, Channel, Reply};
 use crate::sys::process::Identity;
 use crate::sys::startup::set_variable;

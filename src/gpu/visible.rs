@@ -2,11 +2,12 @@
 
 use itertools::Itertools;
 
-use super::{Fault, Gpu, Snapshot, Uuid, mask, slurm};
+use super::{Fault, Gpu, Snapshot, mask, slurm};
 use crate::error::{Error, Result};
+use crate::grant::Uuid;
 use crate::request::{Filter, Selector};
 use crate::sys::startup::variable;
-use crate::view::text::escape;
+use crate::text::escape;
 
 pub const MASK: &str = "CUDA_VISIBLE_DEVICES";
 pub const ORDER: &str = "CUDA_DEVICE_ORDER";

@@ -1,8 +1,8 @@
 //! The memory that a keeper holds on one GPU.
 
 use super::cuda::{Chunk, Cuda, Failure};
-use crate::gpu::nvml::Unit;
-use crate::ledger::marks::Marks;
+use crate::gpu::nvidia::nvml::Unit;
+use crate::ledger::keeper_locks::Marks;
 use crate::units::Mib;
 
 /// Always left free: a job must be able to begin its context, since that is the sign to release.

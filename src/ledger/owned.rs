@@ -4,8 +4,8 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, openat, renameat};
@@ -15,27 +15,13 @@ use nix::sys::time::TimeSpec;
 use serde::Serialize;
 
 use super::folder::{CAREFULLY, Folder, leads_to, unmasked};
-use super::format::Id;
+use super::locked;
 use crate::error::Result;
+use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE};
 
 /// A record is written under this prefix, then renamed.
 pub const DRAFT: &str = "draft-";
-
-/// The files that this process has locks on. Opening and closing one again would drop the locks,
-/// so readers borrow the descriptor instead. The PID keeps a forked helper off its parent's entries.
-static LOCKED: Mutex<Vec<(u32, PathBuf, Weak<File>)>> = Mutex::new(Vec::new());
-
-pub fn register(path: PathBuf, file: &Arc<File>) {
-    if let Ok(mut locked) = LOCKED.lock() {
-        locked.retain(|(_, known, file)| *known != path && file.strong_count() > 0);
-        locked.push((std::process::id(), path, Arc::downgrade(file)));
-    }
-}
-
-pub fn already_open(path: &Path) -> Option<Arc<File>> {
-    LOCKED.lock().ok()?.iter().find(|(pid, known, _)| known == path && *pid == std::process::id())?.2.upgrade()
-}
 
 pub struct Own {
     file: Arc<File>,
@@ -64,7 +50,7 @@ impl Own {
         match write() {
             Ok(file) => {
                 let own = Self { file: Arc::new(file), folder: folder.clone(), name };
-                register(own.path(), &own.file);
+                locked::register(own.path(), &own.file);
                 Ok(Some(own))
             }
             Err(cause) => {

@@ -4,22 +4,21 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::error::{self, Error, Result};
-use crate::hold::Duty;
+use crate::keeper::Duty;
 use crate::ledger::format::Kind;
 use crate::request::{Ask, Count};
 use crate::sys::signals::Signals;
 use crate::units::Moment;
-use crate::view::grant;
-use crate::view::voice::Voice;
+use crate::view::reporter::Voice;
 use crate::wait::{self, Granted, Wish};
 
-pub struct Reserve {
+pub struct Hold {
     pub ask: Ask,
     pub span: Duration,
     pub keep_warm: bool,
 }
 
-impl Reserve {
+impl Hold {
     pub fn run(mut self) -> Result<()> {
         let takes_each = self.ask.request.count == Count::All;
         self.ask.request.reserve = true;
@@ -52,7 +51,7 @@ impl Reserve {
             if granted.keeper.as_mut().map(|keeper| keeper.guard(duty, &signals)).transpose()? != Some(true) {
                 return Err(keeper_ended());
             }
-            voice.say(&grant::line("holding", &granted));
+            voice.say(&granted.describe("holding"));
             let has_all = granted.record.gpus.len() == granted.usable;
             held.push(granted);
             if has_all || !takes_each {

@@ -1,0 +1,8 @@
+//! What gpurun can be asked to do. Each command reads from top to bottom as its whole flow.
+
+pub mod doctor;
+mod environment;
+pub mod hold;
+pub mod launch;
+pub mod pick;
+pub mod status;

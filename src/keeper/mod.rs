@@ -1,0 +1,14 @@
+//! Real GPU memory, held by a keeper process. The only code that touches CUDA.
+
+mod awaited_job;
+mod client;
+mod cuda;
+mod held_gpu;
+mod held_memory;
+pub mod probe;
+mod protocol;
+mod reservation;
+mod server;
+
+pub use self::client::{KeeperHandle, await_reservations};
+pub use self::protocol::{Duty, Slot};

@@ -1,0 +1,44 @@
+//! What a keeper and the process that started it say to each other.
+
+use serde::{Deserialize, Serialize};
+
+use crate::grant::{Id, Uuid};
+use crate::request::HoldMode;
+use crate::sys::process::Identity;
+use crate::units::{Mib, Moment};
+
+/// What to hold on one of a claim's GPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    pub gpu: Uuid,
+    pub amount: Mib,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Duty {
+    Job(HoldMode),
+    Reservation { until: Moment, keep_warm: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// `slots` are in the order of the claim's shares.
+    Take {
+        claim: Id,
+        slots: Vec<Slot>,
+    },
+    Ping,
+    Guard {
+        holder: Identity,
+        duty: Duty,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// With the digits of the UUIDs that CUDA sees.
+    Ready(Vec<String>),
+    Taken(bool),
+    Guarding,
+    Failed(String),
+}
