@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ErrorKind {
     GaveUp,
     /// No driver or no usable GPU: the failures that `--fallback-cpu` covers.
     NoGpu,
@@ -18,22 +18,22 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Error {
-    pub kind: Kind,
+    pub kind: ErrorKind,
     pub message: String,
     pub hint: Option<String>,
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), hint: None }
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
-        Self::new(Kind::Failed, message)
+        Self::new(ErrorKind::Failed, message)
     }
 
     pub fn no_gpu(message: impl Into<String>) -> Self {
-        Self::new(Kind::NoGpu, message)
+        Self::new(ErrorKind::NoGpu, message)
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
@@ -43,11 +43,11 @@ impl Error {
 
     pub fn status(&self) -> i32 {
         match self.kind {
-            Kind::GaveUp => 124,
-            Kind::NoGpu | Kind::Failed => 125,
-            Kind::CannotRun => 126,
-            Kind::NotFound => 127,
-            Kind::Signal(signal) => 128 + signal as i32,
+            ErrorKind::GaveUp => 124,
+            ErrorKind::NoGpu | ErrorKind::Failed => 125,
+            ErrorKind::CannotRun => 126,
+            ErrorKind::NotFound => 127,
+            ErrorKind::Signal(signal) => 128 + signal as i32,
         }
     }
 }

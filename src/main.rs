@@ -21,7 +21,7 @@ use std::ffi::{c_char, c_int};
 
 use cli::Action;
 use commands::{doctor, status};
-use error::{Kind, Result};
+use error::{ErrorKind, Result};
 
 /// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
 /// any code here could see how they were, and the job would inherit both changes.
@@ -39,7 +39,7 @@ fn run() -> i32 {
     // By now everything that was claimed, held or queued has been given back.
     dispatch().unwrap_or_else(|error| {
         match error.kind {
-            Kind::Signal(signal) => sys::signals::die_by(signal),
+            ErrorKind::Signal(signal) => sys::signals::die_by(signal),
             _ => view::reporter::report(&error),
         }
         error.status()

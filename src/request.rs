@@ -139,7 +139,7 @@ pub enum Verbosity {
 
 /// Everything that a launch, `hold` and `pick` have in common.
 #[derive(Clone, Debug)]
-pub struct Ask {
+pub struct WaitOptions {
     pub request: Request,
     pub filter: Filter,
     pub stable_for: Duration,

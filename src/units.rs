@@ -96,7 +96,7 @@ impl Sub for Moment {
 }
 
 /// A span in its two largest units, spelled as the options take it.
-pub fn spell(span: Duration) -> String {
+pub fn format_duration(span: Duration) -> String {
     let pair = |large: u64, unit: char, small: u64, subunit: char| match small {
         0 => format!("{large}{unit}"),
         _ => format!("{large}{unit}{small:02}{subunit}"),
@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn spans_show_their_two_largest_units() {
-        let spelled = [200, 59_000, 65_000, 3_600_000, 93_600_000].map(|ms| spell(Duration::from_millis(ms)));
+        let spelled = [200, 59_000, 65_000, 3_600_000, 93_600_000].map(|ms| format_duration(Duration::from_millis(ms)));
         assert_eq!(spelled, ["200ms", "59s", "1m05s", "1h", "1d02h"]);
     }
 }

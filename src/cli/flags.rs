@@ -46,7 +46,7 @@ Exit status:
 #[command(after_help = "See --help for every option, examples and exit statuses.", max_term_width = 100)]
 pub struct LaunchFlags {
     #[command(flatten)]
-    pub ask: AskFlags,
+    pub options: WaitFlags,
 
     /// Hold the memory until the job takes it
     ///
@@ -77,7 +77,7 @@ pub struct LaunchFlags {
 }
 
 #[derive(Args, Debug)]
-pub struct AskFlags {
+pub struct WaitFlags {
     /// Share a GPU that has this much available
     ///
     /// The memory is promised to the job until it exits. Its CUDA context counts towards it, as in
@@ -180,7 +180,7 @@ pub struct HoldFlags {
     pub keep_warm: bool,
 
     #[command(flatten)]
-    pub ask: AskFlags,
+    pub options: WaitFlags,
 }
 
 #[derive(Args, Debug)]
@@ -202,7 +202,7 @@ pub struct PickFlags {
     pub export: bool,
 
     #[command(flatten)]
-    pub ask: AskFlags,
+    pub options: WaitFlags,
 }
 
 #[derive(Args, Debug)]

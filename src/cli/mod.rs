@@ -11,16 +11,16 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
-use self::flags::{AskFlags, LaunchFlags, Shell, SubcommandFlags, Word};
+use self::flags::{LaunchFlags, Shell, SubcommandFlags, WaitFlags, Word};
 use crate::commands::hold::Hold;
 use crate::commands::launch::Launch;
 use crate::commands::pick::Pick;
 use crate::commands::status::{Status, StatusForm};
 use crate::error::{Error, Result};
-use crate::request::{Ask, Filter, Ids, Request, Selector, Size, Verbosity};
+use crate::request::{Filter, Ids, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::startup::variable;
 use crate::text::escape;
-use crate::units::spell;
+use crate::units::format_duration;
 
 pub enum Action {
     Launch(Launch),
@@ -58,14 +58,14 @@ fn usage_error(refusal: &clap::Error) -> Error {
 }
 
 fn launch(flags: LaunchFlags) -> Result<Action> {
-    let mut ask = ask(flags.ask)?;
+    let mut options = wait_options(flags.options)?;
     if flags.command.is_empty() {
         return Err(Error::failed("no command to run")
             .hint("for example: gpurun --min-free 10G python train.py; see gpurun --help"));
     }
-    ask.request.gather = flags.hold.is_some() && ask.request.count.is_several();
+    options.request.gather = flags.hold.is_some() && options.request.count.is_several();
     Ok(Action::Launch(Launch {
-        ask,
+        options,
         hold: flags.hold,
         limit: flags.limit,
         ids: ids(flags.ids)?,
@@ -76,9 +76,11 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
 
 fn subcommand(word: Word) -> Result<Action> {
     Ok(match word {
-        Word::Hold(flags) => Action::Hold(Hold { ask: ask(flags.ask)?, span: flags.span, keep_warm: flags.keep_warm }),
+        Word::Hold(flags) => {
+            Action::Hold(Hold { options: wait_options(flags.options)?, span: flags.span, keep_warm: flags.keep_warm })
+        }
         Word::Pick(flags) => Action::Pick(Pick {
-            ask: ask(flags.ask)?,
+            options: wait_options(flags.options)?,
             span: flags.span,
             pid: flags.pid,
             ids: ids(flags.ids)?,
@@ -122,8 +124,8 @@ fn selectors(lists: Vec<values::List>, name: &str) -> Result<Vec<Selector>> {
     Ok(or_variable(typed, name, |text| values::list(text).map(|list| list.0))?.unwrap_or_default())
 }
 
-fn ask(flags: AskFlags) -> Result<Ask> {
-    let ask = Ask {
+fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
+    let options = WaitOptions {
         request: Request {
             min_free: or_variable(flags.min_free, "GPURUN_MIN_FREE", values::size)?,
             up_to: flags.up_to,
@@ -153,13 +155,13 @@ fn ask(flags: AskFlags) -> Result<Ask> {
             _ => Verbosity::Normal,
         },
     };
-    check_consistent(&ask)?;
-    Ok(ask)
+    check_consistent(&options)?;
+    Ok(options)
 }
 
-fn check_consistent(ask: &Ask) -> Result<()> {
-    if let Some(most) = ask.request.up_to {
-        let least = ask.request.min_free.ok_or_else(|| {
+fn check_consistent(options: &WaitOptions) -> Result<()> {
+    if let Some(most) = options.request.up_to {
+        let least = options.request.min_free.ok_or_else(|| {
             Error::failed("--up-to needs --min-free")
                 .hint("say the least that the job can start with, as in -m 10G --up-to 40G")
         })?;
@@ -172,10 +174,10 @@ fn check_consistent(ask: &Ask) -> Result<()> {
             return Err(Error::failed(format!("--up-to {most} is less than --min-free {least}")).hint("swap them"));
         }
     }
-    if !ask.stable_for.is_zero() && ask.timeout.is_some_and(|timeout| timeout <= ask.stable_for) {
+    if !options.stable_for.is_zero() && options.timeout.is_some_and(|timeout| timeout <= options.stable_for) {
         return Err(Error::failed(format!(
             "--stable-for {} cannot be met before gpurun gives up",
-            spell(ask.stable_for)
+            format_duration(options.stable_for)
         ))
         .hint("give a --timeout longer than that"));
     }

@@ -7,19 +7,19 @@ use itertools::Itertools;
 
 use crate::error::{self, Error, Result};
 use crate::gpu::reader::Reader;
-use crate::gpu::visible::{Fence, MASK};
+use crate::gpu::visible::{MASK, VisibleGpus};
 use crate::gpu::{Snapshot, slurm};
 use crate::keeper::probe;
-use crate::ledger::format::Kind;
+use crate::ledger::format::ClaimKind;
 use crate::ledger::{Ledger, Locking};
-use crate::request::{Ask, Filter, Request, Selector, Size, Verbosity};
+use crate::request::{Filter, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::process::in_pid_namespace;
 use crate::sys::signals::Signals;
 use crate::text::{escape, plural};
 use crate::units::{Mib, Moment};
-use crate::view::reporter::Voice;
+use crate::view::reporter::Reporter;
 use crate::view::{self, names::Names};
-use crate::wait::{self, Wish};
+use crate::wait::{self, ClaimSpec};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -33,18 +33,18 @@ enum Finding {
     Warning(Error),
 }
 
-struct Report {
+struct Checklist {
     has_failed: bool,
 }
 
-impl Report {
+impl Checklist {
     fn add(&mut self, topic: &str, outcome: Result<Finding>) -> Result<()> {
         let explained =
             |error: Error| error.message + &error.hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
         let (mark, text) = match outcome {
             Ok(Finding::Fine(text)) => ("ok", text),
             Ok(Finding::Warning(error)) => ("warn", explained(error)),
-            Err(error) if matches!(error.kind, error::Kind::Signal(_)) => return Err(error),
+            Err(error) if matches!(error.kind, error::ErrorKind::Signal(_)) => return Err(error),
             Err(error) => {
                 self.has_failed = true;
                 ("FAIL", explained(error))
@@ -61,25 +61,25 @@ fn warning(message: String, hint: &str) -> Result<Finding> {
 /// `defaults` says whether the defaults in the environment can be read.
 pub fn run(defaults: Result<()>) -> Result<i32> {
     let signals = &Signals::catch()?;
-    let mut report = Report { has_failed: false };
+    let mut checklist = Checklist { has_failed: false };
     let snapshot = Reader::start()?.read(signals);
-    report.add("driver", snapshot.as_ref().map_err(Error::clone).and_then(driver))?;
-    report.add("libcuda", libcuda(signals))?;
+    checklist.add("driver", snapshot.as_ref().map_err(Error::clone).and_then(driver))?;
+    checklist.add("libcuda", libcuda(signals))?;
     if let Ok(snapshot) = &snapshot {
-        report.add("mask", mask(snapshot, signals))?;
+        checklist.add("mask", mask(snapshot, signals))?;
     }
-    report.add("SLURM", allocation(signals))?;
-    report.add("container", container(snapshot.as_ref().ok()))?;
-    report.add("ledger", ledger(signals))?;
-    report.add(
+    checklist.add("SLURM", allocation(signals))?;
+    checklist.add("container", container(snapshot.as_ref().ok()))?;
+    checklist.add("ledger", ledger(signals))?;
+    checklist.add(
         "defaults",
         defaults.map(|()| Finding::Fine("every GPURUN_ default that is set can be read".to_owned())),
     )?;
-    if let (Ok(snapshot), false) = (&snapshot, report.has_failed) {
-        report.add("memory", memory(snapshot, signals))?;
+    if let (Ok(snapshot), false) = (&snapshot, checklist.has_failed) {
+        checklist.add("memory", memory(snapshot, signals))?;
     }
-    view::print(if report.has_failed { "A launch cannot work here.\n" } else { "A launch can work here.\n" })?;
-    Ok(if report.has_failed { 125 } else { 0 })
+    view::print(if checklist.has_failed { "A launch cannot work here.\n" } else { "A launch can work here.\n" })?;
+    Ok(if checklist.has_failed { 125 } else { 0 })
 }
 
 fn driver(snapshot: &Snapshot) -> Result<Finding> {
@@ -116,13 +116,13 @@ fn libcuda(signals: &Signals) -> Result<Finding> {
 }
 
 fn mask(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
-    let fence = Fence::inherited(snapshot, || probe::inherited_view(signals, Moment::after(PATIENCE)))?;
-    let inside = snapshot.gpus.iter().filter(|gpu| fence.contains(gpu)).collect_vec();
-    let Some(described) = &fence.described else {
+    let visible = VisibleGpus::inherited(snapshot, || probe::inherited_view(signals, Moment::after(PATIENCE)))?;
+    let inside = snapshot.gpus.iter().filter(|gpu| visible.contains(gpu)).collect_vec();
+    let Some(described) = &visible.described else {
         return Ok(Finding::Fine(format!("{MASK} is not set, so every GPU may be chosen")));
     };
     let summary = format!("{described} allows GPU {}", inside.iter().map(|gpu| gpu.label()).join(","));
-    match fence.warning {
+    match visible.warning {
         _ if inside.iter().all(|gpu| gpu.fault.is_some()) => {
             Err(Error::no_gpu(format!("{summary}, which cannot be used")).hint(format!("change {MASK}")))
         }
@@ -182,7 +182,7 @@ fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
         .iter()
         .filter(|claim| claim.kept.iter().any(|kept| kept.keeper.is_some()))
         .flat_map(|claim| &claim.record.gpus);
-    let ask = Ask {
+    let options = WaitOptions {
         request: Request { min_free: Some(Size::Mib(Mib::GIB)), ..Request::default() },
         filter: Filter {
             exclude: held.map(|share| Selector::Prefix(share.uuid.0.to_lowercase())).collect(),
@@ -203,12 +203,15 @@ fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
             .join(", ");
         Finding::Fine(format!("NVML has free: {free}\nCUDA's figure is missing: {why}\n{FRAMEWORKS}"))
     };
-    let granted =
-        match wait::until_granted(&Wish::new(&ask, Kind::Job, "doctor"), signals, &Voice::new(Verbosity::Quiet)) {
-            Ok(granted) => granted,
-            Err(error) if matches!(error.kind, error::Kind::Signal(_)) => return Err(error),
-            Err(_) => return Ok(nvml_alone("no GPU has room for the context that it takes to ask")),
-        };
+    let granted = match wait::until_granted(
+        &ClaimSpec::new(&options, ClaimKind::Job, "doctor"),
+        signals,
+        &Reporter::new(Verbosity::Quiet),
+    ) {
+        Ok(granted) => granted,
+        Err(error) if matches!(error.kind, error::ErrorKind::Signal(_)) => return Err(error),
+        Err(_) => return Ok(nvml_alone("no GPU has room for the context that it takes to ask")),
+    };
     let gpu = granted.gpus()[0];
     Ok(match probe::free_memory(&gpu.uuid, signals, Moment::after(PATIENCE))? {
         Ok([before, cuda, nvml]) => Finding::Fine(format!(

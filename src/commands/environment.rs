@@ -33,7 +33,7 @@ impl Variables {
         let share = promises().zip(&gpus).map(|(mib, gpu)| mib.share_of(gpu.memory.total)).fold(1.0, f64::min);
         let ask_cuda = || probe::pci_view(signals, Moment::after(Duration::from_secs(30)));
         Ok(Self(vec![
-            (MASK, ids::spell(kind, &gpus, &granted.snapshot, in_pci_order, ask_cuda)?),
+            (MASK, ids::mask_for(kind, &gpus, &granted.snapshot, in_pci_order, ask_cuda)?),
             (ORDER, "PCI_BUS_ID".to_owned()),
             (UUIDS, ids::uuids(&gpus)),
             (COUNT, gpus.len().to_string()),

@@ -4,67 +4,69 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::error::{self, Error, Result};
-use crate::keeper::Duty;
-use crate::ledger::format::Kind;
-use crate::request::{Ask, Count};
+use crate::keeper::HoldPurpose;
+use crate::ledger::format::ClaimKind;
+use crate::request::{Count, WaitOptions};
 use crate::sys::signals::Signals;
 use crate::units::Moment;
-use crate::view::reporter::Voice;
-use crate::wait::{self, Granted, Wish};
+use crate::view::reporter::Reporter;
+use crate::wait::{self, ClaimSpec, Granted};
 
 pub struct Hold {
-    pub ask: Ask,
+    pub options: WaitOptions,
     pub span: Duration,
     pub keep_warm: bool,
 }
 
 impl Hold {
     pub fn run(mut self) -> Result<()> {
-        let takes_each = self.ask.request.count == Count::All;
-        self.ask.request.reserve = true;
-        self.ask.request.gather = self.ask.request.count.is_several() && !takes_each;
+        let takes_each = self.options.request.count == Count::All;
+        self.options.request.reserve = true;
+        self.options.request.gather = self.options.request.count.is_several() && !takes_each;
         if takes_each {
-            self.ask.request.count = Count::Between(1, u16::MAX.into());
+            self.options.request.count = Count::Between(1, u16::MAX.into());
         }
         let signals = Signals::catch()?;
-        let voice = Voice::new(self.ask.verbosity);
-        let mut wish = Wish {
+        let reporter = Reporter::new(self.options.verbosity);
+        let mut spec = ClaimSpec {
             span: Some(self.span),
             keep_warm: self.keep_warm,
-            ..Wish::new(&self.ask, Kind::Reservation, "hold")
+            ..ClaimSpec::new(&self.options, ClaimKind::Reservation, "hold")
         };
         let mut held: Vec<Granted> = Vec::new();
         loop {
-            let mut granted = match wait::until_granted(&wish, &signals, &voice) {
+            let mut granted = match wait::until_granted(&spec, &signals, &reporter) {
                 Ok(granted) => granted,
-                Err(error) if held.is_empty() || matches!(error.kind, error::Kind::Signal(_)) => return Err(error),
-                Err(_) if wish.latest_end.has_passed() => break,
+                Err(error) if held.is_empty() || matches!(error.kind, error::ErrorKind::Signal(_)) => {
+                    return Err(error);
+                }
+                Err(_) if spec.latest_end.has_passed() => break,
                 Err(error) => {
-                    voice.warn(&format!("holding no more GPUs: {}", error.message));
+                    reporter.warn(&format!("holding no more GPUs: {}", error.message));
                     break;
                 }
             };
             // The time runs from the first GPU.
-            wish.latest_end = granted.record.until.unwrap_or(wish.latest_end);
-            wish.taken.extend(granted.record.gpus.iter().map(|share| share.uuid.clone()));
-            let duty = Duty::Reservation { until: wish.latest_end, keep_warm: self.keep_warm };
-            if granted.keeper.as_mut().map(|keeper| keeper.guard(duty, &signals)).transpose()? != Some(true) {
+            spec.latest_end = granted.record.until.unwrap_or(spec.latest_end);
+            spec.taken.extend(granted.record.gpus.iter().map(|share| share.uuid.clone()));
+            let purpose = HoldPurpose::Reservation { until: spec.latest_end, keep_warm: self.keep_warm };
+            if granted.keeper.as_mut().map(|keeper| keeper.guard(purpose, &signals)).transpose()? != Some(true) {
                 return Err(keeper_ended());
             }
-            voice.say(&granted.describe("holding"));
+            reporter.say(&granted.describe("holding"));
             let has_all = granted.record.gpus.len() == granted.usable;
             held.push(granted);
             if has_all || !takes_each {
                 break;
             }
         }
-        sit(&held, wish.latest_end, &signals)?;
-        voice.say("the hold has ended");
+        stay_until(&held, spec.latest_end, &signals)?;
+        reporter.say("the hold has ended");
         Ok(())
     }
 }
 
-fn sit(held: &[Granted], until: Moment, signals: &Signals) -> Result<()> {
+fn stay_until(held: &[Granted], until: Moment, signals: &Signals) -> Result<()> {
     let keepers: Vec<BorrowedFd<'_>> =
         held.iter().filter_map(|granted| granted.keeper.as_ref()).map(AsFd::as_fd).collect();
     loop {

@@ -9,18 +9,18 @@ use crate::error::Result;
 use crate::gpu::visible::MASK;
 use crate::grant::Id;
 use crate::ledger::Ledger;
-use crate::ledger::format::Kind;
-use crate::request::{Ask, Ids};
+use crate::ledger::format::ClaimKind;
+use crate::request::{Ids, WaitOptions};
 use crate::sys::helper::Helper;
 use crate::sys::process::{self, Identity};
 use crate::sys::signals::Signals;
 use crate::units::Moment;
 use crate::view;
-use crate::view::reporter::Voice;
-use crate::wait::{self, Wish};
+use crate::view::reporter::Reporter;
+use crate::wait::{self, ClaimSpec};
 
 pub struct Pick {
-    pub ask: Ask,
+    pub options: WaitOptions,
     pub span: Duration,
     pub pid: Option<u32>,
     pub ids: Ids,
@@ -31,17 +31,18 @@ impl Pick {
     pub fn run(self) -> Result<()> {
         let holder = self.pid.map(Identity::of);
         let signals = Signals::catch()?;
-        let voice = Voice::new(self.ask.verbosity);
+        let reporter = Reporter::new(self.options.verbosity);
         let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
         let span = holder.is_none().then_some(self.span);
-        let wish = Wish { holder, span, ids: self.ids, ..Wish::new(&self.ask, Kind::Pick, &program) };
-        let granted = wait::until_granted(&wish, &signals, &voice)?;
+        let spec =
+            ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
+        let granted = wait::until_granted(&spec, &signals, &reporter)?;
 
         let variables = Variables::for_grant(&granted, self.ids, self.export, &signals)?;
         if self.ids == Ids::Index && !self.export && !granted.snapshot.is_one_model() {
-            voice.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
+            reporter.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
         }
-        voice.say(&granted.describe("picked"));
+        reporter.say(&granted.describe("picked"));
         view::print(&match self.export {
             true => variables
                 .0
@@ -53,7 +54,7 @@ impl Pick {
         if let Some(holder) = holder {
             vouch_for(holder, granted.id, &signals)?;
         }
-        granted.claim.leave();
+        granted.claim.persist();
         Ok(())
     }
 }
@@ -63,10 +64,10 @@ fn vouch_for(holder: Identity, claim: Id, signals: &Signals) -> Result<()> {
     let path = Ledger::path();
     let mut helper = Helper::start_orphan(c"gpurun-pick", |channel| {
         let _ = std::env::set_current_dir("/");
-        let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.marks(claim));
+        let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.keeper_locks(claim));
         lock.iter().for_each(|lock| lock.vouch());
         channel.send(&());
-        holder.outlive(Moment::NEVER);
+        holder.wait_for_exit(Moment::NEVER);
     })?;
     helper.channel.receive::<()>(signals, Moment::after(Duration::from_secs(5)))?;
     helper.let_go();

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::gpu::reader::Reader;
 use crate::ledger::{Ledger, Waiter};
 use crate::owners;
-use crate::policy::Scene;
+use crate::policy::PolicyInput;
 use crate::policy::card::Card;
 use crate::sys::signals::Signals;
 use crate::sys::startup::variable;
@@ -60,11 +60,11 @@ fn render(status: &Status, size: Option<(usize, usize)>, reader: &mut Reader, si
     let waiters: Vec<Waiter> =
         entries.tickets.iter().filter_map(|&ticket| ledger.waiter(ticket).transpose()).collect::<Result<_>>()?;
     let owners = owners::find(&snapshot, &entries.claims);
-    let scene = Scene { snapshot: &snapshot, entries: &entries, owners: &owners, now: Moment::now() };
+    let input = PolicyInput { snapshot: &snapshot, entries: &entries, owners: &owners, now: Moment::now() };
     if status.form == StatusForm::Free {
-        return Ok(Card::all(&scene).iter().map(|card| format!("{}\n", card.available().0)).collect());
+        return Ok(Card::all(&input).iter().map(|card| format!("{}\n", card.available().0)).collect());
     }
-    let overview = Overview::new(&scene, waiters, &Names::new(signals));
+    let overview = Overview::new(&input, waiters, &Names::new(signals));
     Ok(match (status.form, status.watch) {
         (StatusForm::Json, true) => format!("{}\n", json::render(&overview)),
         (StatusForm::Json, false) => format!("{:#}\n", json::render(&overview)),

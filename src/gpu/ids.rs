@@ -15,7 +15,7 @@ pub fn uuids(gpus: &[&Gpu]) -> String {
 ///
 /// `in_pci_order` says that `CUDA_DEVICE_ORDER` will be set beside it. `ask_cuda` lists all devices
 /// in that order, and is called only for indices that are wanted although NVML's are in doubt.
-pub fn spell(
+pub fn mask_for(
     kind: Ids,
     gpus: &[&Gpu],
     snapshot: &Snapshot,

@@ -25,13 +25,13 @@ pub struct Watch {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Order {
+enum ReaderRequest {
     Snapshot(Extras),
     Watch(Vec<Watch>),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum ReaderReply {
     Ready,
     Failed(DriverFailure),
     Snapshot(Snapshot, Moment),
@@ -59,19 +59,19 @@ impl Reader {
         if self.is_ready {
             return Ok(Answer::Got(()));
         }
-        let answer = self.expect(signals, until, |report| matches!(report, Report::Ready).then_some(()))?;
+        let answer = self.expect(signals, until, |report| matches!(report, ReaderReply::Ready).then_some(()))?;
         self.is_ready = matches!(answer, Answer::Got(()));
         Ok(answer)
     }
 
     /// Asks for a snapshot, which `collect` returns with the moment at which it was complete.
     pub fn order(&self, extras: Extras) {
-        self.helper.channel.send(&Order::Snapshot(extras));
+        self.helper.channel.send(&ReaderRequest::Snapshot(extras));
     }
 
     pub fn collect(&mut self, signals: &Signals, until: Moment) -> Result<Answer<(Snapshot, Moment)>> {
         self.expect(signals, until, |report| match report {
-            Report::Snapshot(snapshot, taken) => Some((snapshot, taken)),
+            ReaderReply::Snapshot(snapshot, taken) => Some((snapshot, taken)),
             _ => None,
         })
     }
@@ -91,7 +91,7 @@ impl Reader {
 
     /// Until the next order, the descriptor becomes readable when a GPU leaves its range or fails.
     pub fn watch(&self, watches: Vec<Watch>) -> BorrowedFd<'_> {
-        self.helper.channel.send(&Order::Watch(watches));
+        self.helper.channel.send(&ReaderRequest::Watch(watches));
         self.helper.channel.as_fd()
     }
 
@@ -99,11 +99,11 @@ impl Reader {
         &mut self,
         signals: &Signals,
         until: Moment,
-        wanted: impl Fn(Report) -> Option<T>,
+        wanted: impl Fn(ReaderReply) -> Option<T>,
     ) -> Result<Answer<T>> {
         loop {
             return Ok(match self.helper.channel.receive(signals, until)? {
-                Reply::Got(Report::Failed(failure)) => Answer::Failed(failure),
+                Reply::Got(ReaderReply::Failed(failure)) => Answer::Failed(failure),
                 Reply::Got(report) => match wanted(report) {
                     Some(value) => Answer::Got(value),
                     None => continue,
@@ -118,31 +118,31 @@ impl Reader {
 fn serve(mut channel: Channel) {
     let mut driver = match Driver::open() {
         Ok(driver) => driver,
-        Err(failure) => return channel.send(&Report::Failed(failure)),
+        Err(failure) => return channel.send(&ReaderReply::Failed(failure)),
     };
     // The first listing is slow, and the first snapshot may be wanted in a hurry.
     driver.units.iter().for_each(|unit| drop(unit.processes()));
-    channel.send(&Report::Ready);
+    channel.send(&ReaderReply::Ready);
     let mut refreshed = Moment::now();
     let mut watches: Vec<Watch> = Vec::new();
     let mut pace = Pace::default();
     loop {
         match channel.listen(if watches.is_empty() { Moment::NEVER } else { pace.next }) {
             Reply::Gone => return,
-            Reply::Got(Order::Watch(ordered)) => watches = ordered,
-            Reply::Got(Order::Snapshot(extras)) => {
+            Reply::Got(ReaderRequest::Watch(ordered)) => watches = ordered,
+            Reply::Got(ReaderRequest::Snapshot(extras)) => {
                 watches.clear();
                 pace.interrupt();
                 if (refreshed + REFRESH).has_passed() {
                     driver.refresh();
                     refreshed = Moment::now();
                 }
-                channel.send(&Report::Snapshot(driver.snapshot(extras), Moment::now()));
+                channel.send(&ReaderReply::Snapshot(driver.snapshot(extras), Moment::now()));
             }
             Reply::Late => {
                 if pace.poll(|| watches.iter().any(|watch| has_left(&driver, watch))) {
                     watches.clear();
-                    channel.send(&Report::Changed);
+                    channel.send(&ReaderReply::Changed);
                 }
             }
         }

@@ -17,7 +17,7 @@ pub type CudaView = std::result::Result<Vec<String>, String>;
 
 /// The limits that gpurun inherits.
 #[derive(Clone, Debug, Default)]
-pub struct Fence {
+pub struct VisibleGpus {
     /// Digits of UUIDs. `None` is no limit.
     inside: Option<Vec<String>>,
     /// The limit in words, for errors.
@@ -25,27 +25,27 @@ pub struct Fence {
     pub warning: Option<String>,
 }
 
-impl Fence {
+impl VisibleGpus {
     /// `ask_cuda` is called only where NVML cannot tell which cards the mask means.
     pub fn inherited(snapshot: &Snapshot, ask_cuda: impl FnOnce() -> Result<CudaView>) -> Result<Self> {
-        let mut fence = match std::env::var_os(MASK) {
+        let mut visible = match std::env::var_os(MASK) {
             Some(mask) => Self::from_mask(&mask.to_string_lossy(), snapshot, ask_cuda)?,
             None => Self::default(),
         };
         // A script that unsets or overwrites the mask must not lead out of the allocation.
         let has_slices = snapshot.gpus.iter().any(|gpu| gpu.slice.is_some());
         if let Some(indices) = slurm::allocated_indices(accessible(snapshot).count()).filter(|_| !has_slices) {
-            let allocated = snapshot.gpus.iter().filter(|gpu| indices.contains(&gpu.index) && fence.contains(gpu));
+            let allocated = snapshot.gpus.iter().filter(|gpu| indices.contains(&gpu.index) && visible.contains(gpu));
             let inside: Vec<String> = allocated.map(|gpu| gpu.uuid.digits()).collect();
             let allocation = format!("this SLURM job's allocation (GPU {})", indices.iter().join(","));
-            if let (true, Some(mask)) = (inside.is_empty(), &fence.described) {
+            if let (true, Some(mask)) = (inside.is_empty(), &visible.described) {
                 return Err(Error::failed(format!("{mask} lies outside {allocation}"))
                     .hint(format!("leave {MASK} as SLURM sets it")));
             }
-            fence.inside = Some(inside);
-            fence.described = Some(allocation);
+            visible.inside = Some(inside);
+            visible.described = Some(allocation);
         }
-        Ok(fence)
+        Ok(visible)
     }
 
     fn from_mask(mask: &str, snapshot: &Snapshot, ask_cuda: impl FnOnce() -> Result<CudaView>) -> Result<Self> {

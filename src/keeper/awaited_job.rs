@@ -14,7 +14,7 @@ const HIDDEN_ARRIVAL: Mib = Mib(128);
 
 /// One reading of a GPU, the keeper itself left out.
 #[derive(Clone, Default)]
-pub struct Sighting {
+pub struct GpuReading {
     /// `None` where the driver will not say.
     pub pids: Option<Vec<u32>>,
     pub pids_are_ours: bool,
@@ -23,7 +23,7 @@ pub struct Sighting {
     pub free: Mib,
 }
 
-pub struct Guest {
+pub struct AwaitedJob {
     pub claim: Id,
     pid: Option<u32>,
     mode: HoldMode,
@@ -37,9 +37,9 @@ pub struct Guest {
     has_come: bool,
 }
 
-impl Guest {
+impl AwaitedJob {
     /// What `before` shows was there before the job began, and so is not the job's.
-    pub fn new(claim: Id, pid: Option<u32>, mode: HoldMode, takes: Mib, before: &Sighting) -> Self {
+    pub fn new(claim: Id, pid: Option<u32>, mode: HoldMode, takes: Mib, before: &GpuReading) -> Self {
         let known = before.pids.iter().flatten().map(|&pid| (pid, false)).collect();
         let is_blind = before.pids.is_none();
         Self {
@@ -55,7 +55,7 @@ impl Guest {
     }
 
     /// `claims` is called only for a process that nothing cheaper accounts for.
-    pub fn observe(&mut self, now: &Sighting, claims: impl Fn() -> Vec<Claim>) {
+    pub fn observe(&mut self, now: &GpuReading, claims: impl Fn() -> Vec<Claim>) {
         if let Some(pids) = &now.pids {
             self.known.retain(|pid, _| pids.contains(pid));
             for &pid in pids {

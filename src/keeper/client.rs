@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use super::protocol::{Duty, Order, Report, Slot};
+use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
 use super::server;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::grant::{Id, Uuid};
 use crate::ledger::format::{self, ClaimRecord};
 use crate::ledger::{Claim, Entries, Ledger};
@@ -35,8 +35,8 @@ impl KeeperHandle {
     /// Waits for CUDA to start.
     pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<()> {
         if self.devices.is_none() {
-            match self.hear(signals, until)? {
-                Some(Report::Ready(devices)) => self.devices = Some(devices),
+            match self.receive_reply(signals, until)? {
+                Some(KeeperReply::Ready(devices)) => self.devices = Some(devices),
                 _ => return Err(cannot_hold("its keeper was killed, or libcuda crashed")),
             }
         }
@@ -48,14 +48,14 @@ impl KeeperHandle {
     }
 
     /// `false` if a rival got there first. The keeper then holds nothing.
-    pub fn take(&mut self, claim: Id, slots: Vec<Slot>, signals: &Signals, until: Moment) -> Result<bool> {
+    pub fn take(&mut self, claim: Id, targets: Vec<HoldTarget>, signals: &Signals, until: Moment) -> Result<bool> {
         self.ready(signals, until)?;
-        self.helper.channel.send(&Order::Take { claim, slots });
-        Ok(matches!(self.hear(signals, until)?, Some(Report::Taken(true))))
+        self.helper.channel.send(&KeeperRequest::Take { claim, targets });
+        Ok(matches!(self.receive_reply(signals, until)?, Some(KeeperReply::Taken(true))))
     }
 
     pub fn ping(&self) {
-        self.helper.channel.send(&Order::Ping);
+        self.helper.channel.send(&KeeperRequest::Ping);
     }
 
     /// It was at work, and is gone. One that never started has a report that `ready` must read.
@@ -64,18 +64,18 @@ impl KeeperHandle {
     }
 
     /// Has the keeper guard the memory for as long as this process lives. `false` if it is gone.
-    pub fn guard(&mut self, duty: Duty, signals: &Signals) -> Result<bool> {
-        self.helper.channel.send(&Order::Guard { holder: Identity::of(std::process::id()), duty });
-        Ok(self.hear(signals, Moment::after(PATIENCE))?.is_some())
+    pub fn guard(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<bool> {
+        self.helper.channel.send(&KeeperRequest::Guard { holder: Identity::of(std::process::id()), purpose });
+        Ok(self.receive_reply(signals, Moment::after(PATIENCE))?.is_some())
     }
 
     pub fn let_go(self) {
         self.helper.let_go();
     }
 
-    fn hear(&mut self, signals: &Signals, until: Moment) -> Result<Option<Report>> {
+    fn receive_reply(&mut self, signals: &Signals, until: Moment) -> Result<Option<KeeperReply>> {
         match self.helper.channel.receive(signals, until)? {
-            Reply::Got(Report::Failed(cause)) => Err(cannot_hold(&cause)),
+            Reply::Got(KeeperReply::Failed(cause)) => Err(cannot_hold(&cause)),
             Reply::Got(report) => Ok(Some(report)),
             Reply::Gone => Ok(None),
             Reply::Late => Err(no_answer()),
@@ -96,13 +96,13 @@ fn cannot_hold(cause: &str) -> Error {
 }
 
 pub fn no_answer() -> Error {
-    Error::new(Kind::GaveUp, "gave up waiting for CUDA to answer")
+    Error::new(ErrorKind::GaveUp, "gave up waiting for CUDA to answer")
 }
 
 /// Waits until the reservations that `record` takes over are ready for its job: their contexts
 /// gone and, for a job that sizes itself from NVML, its memory released.
 pub fn await_reservations(ledger: &Ledger, record: &ClaimRecord, entries: &Entries, signals: &Signals) -> Result<()> {
-    let is_reservation = |claim: &Claim| claim.record.kind == format::Kind::Reservation;
+    let is_reservation = |claim: &Claim| claim.record.kind == format::ClaimKind::Reservation;
     if !record
         .gpus
         .iter()

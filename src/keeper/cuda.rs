@@ -169,14 +169,14 @@ impl Cuda {
     }
 
     /// Makes the device's context, and makes it this thread's.
-    pub fn enter(&self, device: CUdevice) -> Outcome<()> {
+    pub fn create_context(&self, device: CUdevice) -> Outcome<()> {
         let mut context: CUcontext = null_mut();
         call!(self, cuDevicePrimaryCtxRetain(&mut context => *mut CUcontext, device => CUdevice))?;
         call!(self, cuCtxSetCurrent(context => CUcontext))
     }
 
     /// Destroys the context that `enter` made. Chunks stay.
-    pub fn leave(&self, device: CUdevice) -> Outcome<()> {
+    pub fn destroy_context(&self, device: CUdevice) -> Outcome<()> {
         call!(self, cuCtxSetCurrent(null_mut() => CUcontext))?;
         call!(self, cuDevicePrimaryCtxRelease_v2(device => CUdevice))
             .or_else(|_| call!(self, cuDevicePrimaryCtxRelease(device => CUdevice)))

@@ -6,8 +6,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::awaited_job::{Guest, Sighting};
-use super::held_memory::{CHUNK, HEADROOM, Store};
+use super::awaited_job::{AwaitedJob, GpuReading};
+use super::held_memory::{CHUNK, HEADROOM, HeldMemory};
 use crate::ledger::{Claim, Ledger};
 use crate::sys::process::in_pid_namespace;
 use crate::units::Mib;
@@ -16,10 +16,10 @@ use crate::units::Mib;
 const ALERT: Duration = Duration::from_millis(4);
 const CALM: Duration = Duration::from_millis(15);
 
-pub struct Post {
-    pub store: Store,
-    pub guests: Vec<Guest>,
-    pub last: Sighting,
+pub struct HeldGpu {
+    pub memory: HeldMemory,
+    pub jobs: Vec<AwaitedJob>,
+    pub last: GpuReading,
     /// Our context's share of the amount, while we have one.
     pub context: Mib,
     ledger: &'static Path,
@@ -28,29 +28,30 @@ pub struct Post {
     has_made_room: bool,
 }
 
-impl Post {
-    pub fn new(store: Store, ledger: &'static Path, pids_are_ours: bool) -> Self {
-        let mut post = Self {
-            store,
-            guests: Vec::new(),
-            last: Sighting::default(),
+impl HeldGpu {
+    pub fn new(memory: HeldMemory, ledger: &'static Path, pids_are_ours: bool) -> Self {
+        let mut gpu = Self {
+            memory,
+            jobs: Vec::new(),
+            last: GpuReading::default(),
             context: Mib::ZERO,
             ledger,
             pids_are_ours,
             can_miss_processes: in_pid_namespace(),
             has_made_room: false,
         };
-        post.last = post.sight();
-        post
+        gpu.last = gpu.read();
+        gpu
     }
 
-    pub fn sight(&self) -> Sighting {
-        let listed = self.store.unit.processes();
-        let memory = self.store.unit.memory().unwrap_or_default();
+    pub fn read(&self) -> GpuReading {
+        let listed = self.memory.unit.processes();
+        let memory = self.memory.unit.memory().unwrap_or_default();
         let others =
             || listed.iter().flatten().filter(|process| !(self.pids_are_ours && process.pid == std::process::id()));
-        let explained: Mib = others().filter_map(|process| process.used).chain([self.store.held(), self.context]).sum();
-        Sighting {
+        let explained: Mib =
+            others().filter_map(|process| process.used).chain([self.memory.held(), self.context]).sum();
+        GpuReading {
             pids: listed.as_ref().map(|_| others().map(|process| process.pid).collect()),
             pids_are_ours: self.pids_are_ours,
             unexplained: if self.can_miss_processes { memory.used() - explained } else { Mib::ZERO },
@@ -63,27 +64,27 @@ impl Post {
     }
 
     /// Releases what is due, or takes back one chunk. Returns how long to sleep.
-    pub fn serve(&mut self, now: Sighting) -> Duration {
-        for guest in &mut self.guests {
-            guest.observe(&now, || read_claims(self.ledger).unwrap_or_default());
+    pub fn serve(&mut self, now: GpuReading) -> Duration {
+        for job in &mut self.jobs {
+            job.observe(&now, || read_claims(self.ledger).unwrap_or_default());
         }
-        let released: Mib = self.guests.iter().filter(|guest| guest.is_served()).map(|guest| guest.takes).sum();
-        let target = self.store.amount - self.context - released;
-        let is_awaited = self.guests.iter().any(|guest| !guest.is_served());
+        let released: Mib = self.jobs.iter().filter(|job| job.is_served()).map(|job| job.takes).sum();
+        let target = self.memory.amount - self.context - released;
+        let is_awaited = self.jobs.iter().any(|job| !job.is_served());
         let is_crowded = now.free < Mib(HEADROOM.0 / 2);
         self.last = now;
 
-        self.store.shrink(target);
+        self.memory.shrink(target);
         // A neighbour has eaten the room in which the job must begin its context. That is made good
         // once only, or a greedy neighbour could draw out the whole hold.
         self.has_made_room &= is_awaited;
         if is_awaited && is_crowded && !self.has_made_room {
-            self.store.shrink(self.store.held() - HEADROOM);
+            self.memory.shrink(self.memory.held() - HEADROOM);
             self.has_made_room = true;
         }
         // What rounding to chunks released stays free: a starting job must not see its memory shrink.
-        let may_grow = released == Mib::ZERO || target - self.store.held() >= CHUNK;
-        match may_grow && self.store.grow(target).unwrap_or(false) {
+        let may_grow = released == Mib::ZERO || target - self.memory.held() >= CHUNK;
+        match may_grow && self.memory.grow(target).unwrap_or(false) {
             true => Duration::ZERO,
             false if is_awaited => ALERT,
             false => CALM,
@@ -92,9 +93,9 @@ impl Post {
 
     /// For a job's own keeper.
     pub fn guard(mut self) {
-        while !self.guests.iter().all(|guest| guest.is_done() && self.store.held() == Mib::ZERO) {
-            let pause = self.serve(self.sight());
-            if !self.guests.iter().all(Guest::is_done) {
+        while !self.jobs.iter().all(|job| job.is_done() && self.memory.held() == Mib::ZERO) {
+            let pause = self.serve(self.read());
+            if !self.jobs.iter().all(AwaitedJob::is_done) {
                 std::thread::sleep(pause);
             }
         }

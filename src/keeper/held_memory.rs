@@ -2,7 +2,7 @@
 
 use super::cuda::{Chunk, Cuda, Failure};
 use crate::gpu::nvidia::nvml::Unit;
-use crate::ledger::keeper_locks::Marks;
+use crate::ledger::keeper_locks::KeeperLocks;
 use crate::units::Mib;
 
 /// Always left free: a job must be able to begin its context, since that is the sign to release.
@@ -13,19 +13,19 @@ pub const CHUNK: Mib = Mib::GIB;
 /// The driver's bookkeeping, ours included, may take this much of what was seen as available.
 const TOLERANCE: Mib = Mib(64);
 
-pub struct Store {
+pub struct HeldMemory {
     pub cuda: &'static Cuda,
     pub device: i32,
     pub unit: &'static Unit,
-    pub marks: Marks,
+    pub locks: KeeperLocks,
     /// How much it is meant to hold.
     pub amount: Mib,
     chunks: Vec<Chunk>,
 }
 
-impl Store {
-    pub fn new(cuda: &'static Cuda, device: i32, unit: &'static Unit, marks: Marks) -> Self {
-        Self { cuda, device, unit, marks, amount: Mib::ZERO, chunks: Vec::new() }
+impl HeldMemory {
+    pub fn new(cuda: &'static Cuda, device: i32, unit: &'static Unit, locks: KeeperLocks) -> Self {
+        Self { cuda, device, unit, locks, amount: Mib::ZERO, chunks: Vec::new() }
     }
 
     pub fn held(&self) -> Mib {
@@ -53,7 +53,7 @@ impl Store {
             Err(failure) if failure.is_contention() => return Ok(false),
             Err(failure) => return Err(failure),
         }
-        self.marks.set_held(self.held());
+        self.locks.set_held(self.held());
         Ok(true)
     }
 
@@ -64,7 +64,7 @@ impl Store {
             surplus.extend(self.chunks.pop());
         }
         if !surplus.is_empty() {
-            self.marks.set_held(self.held());
+            self.locks.set_held(self.held());
         }
         // Oldest first, which is lowest first. The driver puts each small part of the job's context at
         // the lowest free address; if that keeps falling, the parts scatter and waste some 20 MiB.

@@ -11,4 +11,4 @@ mod reservation;
 mod server;
 
 pub use self::client::{KeeperHandle, await_reservations};
-pub use self::protocol::{Duty, Slot};
+pub use self::protocol::{HoldPurpose, HoldTarget};

@@ -54,7 +54,7 @@ pub fn free_memory(gpu: &Uuid, signals: &Signals, until: Moment) -> Result<Answe
         let unit = driver.units.iter().find(|unit| unit.uuid == *gpu).ok_or("the GPU is gone")?;
         let nvml_free = || unit.memory().map(|memory| memory.free).map_err(|fault| format!("the GPU {fault}"));
         let before = nvml_free()?;
-        let cuda_free = Cuda::open().and_then(|cuda| cuda.enter(0).and_then(|()| cuda.free_memory()));
+        let cuda_free = Cuda::open().and_then(|cuda| cuda.create_context(0).and_then(|()| cuda.free_memory()));
         Ok([before, cuda_free.map_err(|failure| failure.to_string())?, nvml_free()?])
     })
 }

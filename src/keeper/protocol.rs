@@ -9,33 +9,33 @@ use crate::units::{Mib, Moment};
 
 /// What to hold on one of a claim's GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Slot {
+pub struct HoldTarget {
     pub gpu: Uuid,
     pub amount: Mib,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Duty {
+pub enum HoldPurpose {
     Job(HoldMode),
     Reservation { until: Moment, keep_warm: bool },
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum KeeperRequest {
     /// `slots` are in the order of the claim's shares.
     Take {
         claim: Id,
-        slots: Vec<Slot>,
+        targets: Vec<HoldTarget>,
     },
     Ping,
     Guard {
         holder: Identity,
-        duty: Duty,
+        purpose: HoldPurpose,
     },
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum KeeperReply {
     /// With the digits of the UUIDs that CUDA sees.
     Ready(Vec<String>),
     Taken(bool),

@@ -1,14 +1,14 @@
-//! The post of `gpurun hold`: lends the memory to its owner's jobs, and takes it back after them.
+//! One GPU of `gpurun hold`. Its keeper lends the memory to its owner's jobs, and takes it back after them.
 //!
 //! While nobody borrows, it has a context, without which `nvidia-smi` would not list it.
 
 use std::time::Duration;
 
-use super::awaited_job::Guest;
+use super::awaited_job::AwaitedJob;
 use super::cuda::{Failure, Kernel};
-use super::held_gpu::Post;
+use super::held_gpu::HeldGpu;
 use crate::grant::Id;
-use crate::ledger::format::Kind;
+use crate::ledger::format::ClaimKind;
 use crate::ledger::{Claim, Ledger};
 use crate::request::HoldMode;
 use crate::sys::process::our_uid;
@@ -21,28 +21,28 @@ const RESPITE: Duration = Duration::from_secs(1);
 const REREAD: Duration = Duration::from_millis(200);
 
 pub struct Reservation {
-    post: Post,
+    gpu: HeldGpu,
     claim: Id,
     keep_warm: bool,
     has_context: bool,
     kernel: Option<Kernel>,
     next_warm: Moment,
-    /// Guests from `pick`, whose claims may expire while they still work.
+    /// Jobs from `pick`, whose claims may expire while they still work.
     picks: Vec<Id>,
 }
 
 impl Reservation {
-    pub fn new(post: Post, claim: Id, keep_warm: bool) -> Self {
-        Self { post, claim, keep_warm, has_context: false, kernel: None, next_warm: Moment(0), picks: Vec::new() }
+    pub fn new(gpu: HeldGpu, claim: Id, keep_warm: bool) -> Self {
+        Self { gpu, claim, keep_warm, has_context: false, kernel: None, next_warm: Moment(0), picks: Vec::new() }
     }
 
     pub fn run(mut self, ledger: &Ledger) -> ! {
         let (mut stamp, mut next_reading, mut alert_until, mut next_context) =
             (None, Moment(0), Moment(0), Moment::after(RESPITE));
         loop {
-            // Sighted before the ledger is read, so the claim of any process in sight is known.
-            let now = self.post.sight();
-            if now.pids != self.post.last.pids {
+            // The GPU is read before the ledger, so the claim of any listed process is known.
+            let now = self.gpu.read();
+            if now.pids != self.gpu.last.pids {
                 // A job's claim ends shortly after it leaves the GPU.
                 alert_until = Moment::after(REREAD);
             }
@@ -50,83 +50,83 @@ impl Reservation {
                 || next_reading.has_passed()
                 || !alert_until.has_passed()
             {
-                self.post.claims().inspect(|claims| self.receive(claims));
+                self.gpu.claims().inspect(|claims| self.receive(claims));
                 next_reading = Moment::after(REREAD);
             }
-            let pause = self.post.serve(now);
-            if !self.post.guests.is_empty() {
-                self.shed_context();
+            let pause = self.gpu.serve(now);
+            if !self.gpu.jobs.is_empty() {
+                self.destroy_context();
                 next_context = Moment::after(RESPITE);
             } else if !self.has_context && next_context.has_passed() {
-                let _ = self.wear_context();
+                let _ = self.create_context();
                 next_context = Moment::after(RESPITE);
             } else if let Some(kernel) = self.kernel.as_ref().filter(|_| self.next_warm.has_passed()) {
-                let _ = self.post.store.cuda.launch(kernel);
+                let _ = self.gpu.memory.cuda.launch(kernel);
                 self.next_warm = Moment::after(WARM_EVERY);
             }
             std::thread::sleep(pause);
         }
     }
 
-    /// Brings the guests in line with the claims that draw on us.
+    /// Brings the awaited jobs in line with the claims that draw on us.
     fn receive(&mut self, claims: &[Claim]) {
-        let gpu = &self.post.store.unit.uuid;
+        let gpu = &self.gpu.memory.unit.uuid;
         let borrowers = || {
-            let ours = claims.iter().filter(|claim| claim.user == our_uid() && claim.record.kind != Kind::Gathering);
+            let ours =
+                claims.iter().filter(|claim| claim.user == our_uid() && claim.record.kind != ClaimKind::Gathering);
             ours.filter_map(|claim| Some((claim, claim.share_of(gpu)?.0)))
                 .filter(|(_, share)| share.parent == Some(self.claim))
         };
-        let Post { guests, last, store, .. } = &mut self.post;
-        guests.retain(|guest| {
-            borrowers().any(|(claim, _)| claim.id == guest.claim)
-                || (guest.is_present && self.picks.contains(&guest.claim))
+        let HeldGpu { jobs, last, memory, .. } = &mut self.gpu;
+        jobs.retain(|job| {
+            borrowers().any(|(claim, _)| claim.id == job.claim) || (job.is_present && self.picks.contains(&job.claim))
         });
-        self.picks.retain(|&pick| guests.iter().any(|guest| guest.claim == pick));
+        self.picks.retain(|&pick| jobs.iter().any(|job| job.claim == pick));
         for (claim, share) in borrowers() {
-            if guests.iter().all(|guest| guest.claim != claim.id) {
-                let takes = if share.whole { store.amount } else { share.mib };
-                guests.push(Guest::new(
+            if jobs.iter().all(|job| job.claim != claim.id) {
+                let takes = if share.whole { memory.amount } else { share.mib };
+                jobs.push(AwaitedJob::new(
                     claim.id,
                     claim.pid,
                     claim.record.hold.unwrap_or(HoldMode::UntilCuda),
                     takes,
                     last,
                 ));
-                self.picks.extend((claim.record.kind == Kind::Pick).then_some(claim.id));
+                self.picks.extend((claim.record.kind == ClaimKind::Pick).then_some(claim.id));
             }
         }
     }
 
-    pub fn wear_context(&mut self) -> Result<(), Failure> {
-        // We mark and then read the ledger; a job claims and then reads the mark. So either we see
-        // its claim, or it sees the mark and waits for the context to go.
-        self.post.store.marks.set_context(true);
-        self.post.claims().inspect(|claims| self.receive(claims));
-        let store = &self.post.store;
-        let free_before = store.free();
-        let entered = self.post.guests.is_empty().then(|| store.cuda.enter(store.device));
+    pub fn create_context(&mut self) -> Result<(), Failure> {
+        // We lock and then read the ledger; a job claims and then reads the lock. So either we see
+        // its claim, or it sees the lock and waits for the context to go.
+        self.gpu.memory.locks.set_context(true);
+        self.gpu.claims().inspect(|claims| self.receive(claims));
+        let memory = &self.gpu.memory;
+        let free_before = memory.free();
+        let entered = self.gpu.jobs.is_empty().then(|| memory.cuda.create_context(memory.device));
         self.has_context = matches!(entered, Some(Ok(())));
-        store.marks.set_context(self.has_context);
+        memory.locks.set_context(self.has_context);
         if !self.has_context {
             return entered.and_then(Result::err).filter(|failure| !failure.is_contention()).map_or(Ok(()), Err);
         }
-        let listed = store.unit.processes().into_iter().flatten().find(|process| process.pid == std::process::id());
-        self.post.context = listed
+        let listed = memory.unit.processes().into_iter().flatten().find(|process| process.pid == std::process::id());
+        self.gpu.context = listed
             .and_then(|us| us.used)
-            .map_or_else(|| (free_before - store.free()).min(Mib::GIB), |used| used - store.held());
-        self.kernel = self.keep_warm.then(|| self.post.store.cuda.load_warm_kernel()).transpose()?;
+            .map_or_else(|| (free_before - memory.free()).min(Mib::GIB), |used| used - memory.held());
+        self.kernel = self.keep_warm.then(|| self.gpu.memory.cuda.load_warm_kernel()).transpose()?;
         Ok(())
     }
 
-    fn shed_context(&mut self) {
+    fn destroy_context(&mut self) {
         if std::mem::take(&mut self.has_context) {
             self.kernel = None;
-            let store = &self.post.store;
-            if store.cuda.leave(store.device).is_err() {
+            let memory = &self.gpu.memory;
+            if memory.cuda.destroy_context(memory.device).is_err() {
                 crate::sys::helper::exit();
             }
-            self.post.context = Mib::ZERO;
-            store.marks.set_context(false);
+            self.gpu.context = Mib::ZERO;
+            memory.locks.set_context(false);
         }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::awaited_job::Guest;
+use super::awaited_job::AwaitedJob;
 use super::cuda::Cuda;
-use super::held_gpu::Post;
-use super::held_memory::Store;
-use super::protocol::{Duty, Order, Report, Slot};
+use super::held_gpu::HeldGpu;
+use super::held_memory::HeldMemory;
+use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
 use super::reservation::Reservation;
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Driver;
@@ -31,23 +31,23 @@ struct Keeper {
     devices: Vec<String>,
     ledger: &'static Path,
     claim: Id,
-    stores: Vec<Store>,
+    held: Vec<HeldMemory>,
 }
 
 pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
     let _ = std::env::set_current_dir("/");
     let mut keeper = match Keeper::open(gpus, ledger) {
         Ok(keeper) => keeper,
-        Err(cause) => return channel.send(&Report::Failed(cause)),
+        Err(cause) => return channel.send(&KeeperReply::Failed(cause)),
     };
-    channel.send(&Report::Ready(keeper.devices.clone()));
+    channel.send(&KeeperReply::Ready(keeper.devices.clone()));
     loop {
-        match channel.listen(if keeper.stores.is_empty() { Moment::NEVER } else { Moment::after(SILENCE) }) {
-            Reply::Got(Order::Ping) => {}
-            Reply::Got(Order::Take { claim, slots }) => {
-                channel.send(&keeper.take(claim, &slots).map_or_else(Report::Failed, Report::Taken))
+        match channel.listen(if keeper.held.is_empty() { Moment::NEVER } else { Moment::after(SILENCE) }) {
+            Reply::Got(KeeperRequest::Ping) => {}
+            Reply::Got(KeeperRequest::Take { claim, targets }) => {
+                channel.send(&keeper.take(claim, &targets).map_or_else(KeeperReply::Failed, KeeperReply::Taken))
             }
-            Reply::Got(Order::Guard { holder, duty }) => keeper.guard(holder, duty, &channel),
+            Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &channel),
             Reply::Late | Reply::Gone => return,
         }
     }
@@ -71,82 +71,90 @@ impl Keeper {
             devices,
             ledger,
             claim: Id::default(),
-            stores: Vec::new(),
+            held: Vec::new(),
         })
     }
 
     /// Holds `slots` and nothing else. If a rival has taken any of it, holds nothing and returns `false`.
-    fn take(&mut self, claim: Id, slots: &[Slot]) -> Result<bool, String> {
+    fn take(&mut self, claim: Id, targets: &[HoldTarget]) -> Result<bool, String> {
         self.claim = claim;
-        let marks = Ledger::open(self.ledger).ok().and_then(|ledger| ledger.marks(claim));
-        let mut earlier = std::mem::take(&mut self.stores);
-        let mut is_complete = marks.is_some();
-        for (marks, (share, slot)) in marks.iter().cartesian_product(slots.iter().enumerate()) {
-            let mut store = match earlier.iter().position(|store| store.unit.uuid == slot.gpu) {
+        let locks = Ledger::open(self.ledger).ok().and_then(|ledger| ledger.keeper_locks(claim));
+        let mut earlier = std::mem::take(&mut self.held);
+        let mut is_complete = locks.is_some();
+        for (locks, (share, target)) in locks.iter().cartesian_product(targets.iter().enumerate()) {
+            let mut memory = match earlier.iter().position(|memory| memory.unit.uuid == target.gpu) {
                 Some(position) => earlier.swap_remove(position),
                 None => {
-                    let device = self.devices.iter().position(|digits| *digits == slot.gpu.digits());
-                    let unit = self.driver.units.iter().find(|unit| unit.uuid == slot.gpu);
-                    let (device, unit) = device.zip(unit).ok_or_else(|| format!("CUDA does not see {}", slot.gpu.0))?;
-                    Store::new(self.cuda, device as i32, unit, marks.clone())
+                    let device = self.devices.iter().position(|digits| *digits == target.gpu.digits());
+                    let unit = self.driver.units.iter().find(|unit| unit.uuid == target.gpu);
+                    let (device, unit) =
+                        device.zip(unit).ok_or_else(|| format!("CUDA does not see {}", target.gpu.0))?;
+                    HeldMemory::new(self.cuda, device as i32, unit, locks.clone())
                 }
             };
-            (store.marks, store.amount) = (marks.for_share(share), slot.amount);
-            store.marks.set_held(store.held());
-            store.shrink(slot.amount);
-            while store.grow(slot.amount).map_err(|failure| failure.to_string())? {}
-            is_complete &= store.is_secure();
-            self.stores.push(store);
+            (memory.locks, memory.amount) = (locks.for_share(share), target.amount);
+            memory.locks.set_held(memory.held());
+            memory.shrink(target.amount);
+            while memory.grow(target.amount).map_err(|failure| failure.to_string())? {}
+            is_complete &= memory.is_secure();
+            self.held.push(memory);
         }
         if !is_complete {
-            earlier.append(&mut self.stores);
+            earlier.append(&mut self.held);
         }
-        earlier.iter_mut().for_each(|store| store.shrink(Mib::ZERO));
+        earlier.iter_mut().for_each(|memory| memory.shrink(Mib::ZERO));
         Ok(is_complete)
     }
 
-    fn guard(&mut self, holder: Identity, duty: Duty, channel: &Channel) -> ! {
+    fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &Channel) -> ! {
         let (claim, ledger) = (self.claim, self.ledger);
         let (report, reports) = mpsc::channel::<Result<(), String>>();
-        let posts: Vec<Post> =
-            self.stores.drain(..).map(|store| Post::new(store, ledger, self.driver.pids_are_ours)).collect();
-        let threads: Vec<_> = posts
+        let gpus: Vec<HeldGpu> =
+            self.held.drain(..).map(|memory| HeldGpu::new(memory, ledger, self.driver.pids_are_ours)).collect();
+        let threads: Vec<_> = gpus
             .into_iter()
-            .map(|post| {
+            .map(|gpu| {
                 let report = report.clone();
                 std::thread::spawn(move || {
                     let _exit_on_panic = ExitOnPanic;
-                    stand(post, claim, holder, duty, ledger, |outcome| drop(report.send(outcome)));
+                    watch_over(gpu, claim, holder, purpose, ledger, |outcome| drop(report.send(outcome)));
                 })
             })
             .collect();
         let failure = reports.iter().take(threads.len()).find_map(Result::err);
-        channel.send(&failure.map_or(Report::Guarding, Report::Failed));
+        channel.send(&failure.map_or(KeeperReply::Guarding, KeeperReply::Failed));
         std::thread::spawn(move || {
             threads.into_iter().for_each(|thread| drop(thread.join()));
             helper::exit()
         });
-        holder.outlive(match duty {
-            Duty::Job(_) => Moment::NEVER,
-            Duty::Reservation { until, .. } => until,
+        holder.wait_for_exit(match purpose {
+            HoldPurpose::Job(_) => Moment::NEVER,
+            HoldPurpose::Reservation { until, .. } => until,
         });
         helper::exit()
     }
 }
 
-fn stand(mut post: Post, claim: Id, holder: Identity, duty: Duty, ledger: &Path, ready: impl Fn(Result<(), String>)) {
-    match duty {
-        Duty::Job(mode) => {
-            let guest = Guest::new(claim, Some(holder.pid), mode, post.store.amount, &post.last);
-            post.guests.push(guest);
-            post.serve(post.last.clone());
+fn watch_over(
+    mut gpu: HeldGpu,
+    claim: Id,
+    holder: Identity,
+    purpose: HoldPurpose,
+    ledger: &Path,
+    ready: impl Fn(Result<(), String>),
+) {
+    match purpose {
+        HoldPurpose::Job(mode) => {
+            let job = AwaitedJob::new(claim, Some(holder.pid), mode, gpu.memory.amount, &gpu.last);
+            gpu.jobs.push(job);
+            gpu.serve(gpu.last.clone());
             ready(Ok(()));
-            post.guard();
+            gpu.guard();
         }
-        Duty::Reservation { keep_warm, .. } => {
-            let mut reservation = Reservation::new(post, claim, keep_warm);
-            let worn = reservation.wear_context().map_err(|failure| failure.to_string());
-            match worn.and_then(|()| Ledger::open(ledger).map_err(|error| error.message)) {
+        HoldPurpose::Reservation { keep_warm, .. } => {
+            let mut reservation = Reservation::new(gpu, claim, keep_warm);
+            let created = reservation.create_context().map_err(|failure| failure.to_string());
+            match created.and_then(|()| Ledger::open(ledger).map_err(|error| error.message)) {
                 Ok(ledger) => {
                     ready(Ok(()));
                     reservation.run(&ledger)
@@ -157,7 +165,7 @@ fn stand(mut post: Post, claim: Id, holder: Identity, duty: Duty, ledger: &Path,
     }
 }
 
-/// A post that has died would hold its memory against the job for ever.
+/// A thread that has died would hold its memory against the job for ever.
 struct ExitOnPanic;
 
 impl Drop for ExitOnPanic {

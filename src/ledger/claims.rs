@@ -1,8 +1,8 @@
 //! Reads the claims, tells the live from the dead, and removes the dead where it may.
 
 use super::folder::{Entry, Folder};
-use super::format::{ClaimRecord, Kind, Share, claim_file, claim_id};
-use super::keeper_locks::{self, Kept, PROOF_OF_LIFE};
+use super::format::{ClaimKind, ClaimRecord, Share, claim_file, claim_id};
+use super::keeper_locks::{self, KeeperState, PROOF_OF_LIFE};
 use super::owned::DRAFT;
 use crate::error::Result;
 use crate::grant::{Id, Uuid};
@@ -23,11 +23,11 @@ pub struct Claim {
     pub pid: Option<u32>,
     pub record: ClaimRecord,
     /// One for each of the record's GPUs.
-    pub kept: Vec<Kept>,
+    pub kept: Vec<KeeperState>,
 }
 
 impl Claim {
-    pub fn share_of(&self, gpu: &Uuid) -> Option<(&Share, Kept)> {
+    pub fn share_of(&self, gpu: &Uuid) -> Option<(&Share, KeeperState)> {
         let position = self.record.gpus.iter().position(|share| share.uuid == *gpu)?;
         Some((&self.record.gpus[position], self.kept.get(position).copied().unwrap_or_default()))
     }
@@ -82,7 +82,7 @@ fn life(id: Id, entry: &Entry) -> Life {
     if record.boot != boot_id() || record.until.is_some_and(Moment::has_passed) {
         return over;
     }
-    if record.kind == Kind::Gathering && !entry.was_touched_lately() {
+    if record.kind == ClaimKind::Gathering && !entry.was_touched_lately() {
         // A resumed waiter publishes its claim anew, under the same name.
         return over;
     }
@@ -93,9 +93,9 @@ fn life(id: Id, entry: &Entry) -> Life {
         (None, _) if record.until.is_some() || locker.is_some() => None,
         _ => return Life::Dead,
     };
-    let has_keeper = record.hold.is_some() || record.kind == Kind::Reservation;
+    let has_keeper = record.hold.is_some() || record.kind == ClaimKind::Reservation;
     let kept = (0..record.gpus.len())
-        .map(|share| if has_keeper { keeper_locks::read(&entry.file, share) } else { Kept::default() })
+        .map(|share| if has_keeper { keeper_locks::read(&entry.file, share) } else { KeeperState::default() })
         .collect();
     Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept }))
 }

@@ -14,7 +14,7 @@ pub const FORMAT: u32 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum ClaimKind {
     Pick,
     Reservation,
     /// What a waiter has gathered so far.
@@ -74,7 +74,7 @@ pub struct ClaimRecord {
     /// The claim ends at this time.
     pub until: Option<Moment>,
     pub gpus: Vec<Share>,
-    pub kind: Kind,
+    pub kind: ClaimKind,
     pub label: Label,
     pub place: Place,
     pub granted: Moment,

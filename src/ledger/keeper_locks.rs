@@ -31,30 +31,30 @@ fn context_range(share: usize) -> Range {
 
 /// What the keeper of one share says of itself.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Kept {
+pub struct KeeperState {
     pub held: Mib,
     pub keeper: Option<u32>,
     /// It has a CUDA context, or is about to make one.
     pub has_context: bool,
 }
 
-pub fn read(file: &File, share: usize) -> Kept {
+pub fn read(file: &File, share: usize) -> KeeperState {
     let (held, context) = (lock::writer(file, held_range(share)), lock::writer(file, context_range(share)));
-    Kept {
+    KeeperState {
         held: Mib(held.map_or(0, |lock| lock.len.clamp(0, SPAN) as u64)),
         keeper: held.or(context).and_then(|lock| lock.pid),
         has_context: context.is_some(),
     }
 }
 
-/// A keeper's pen for one share.
+/// The locks by which a keeper reports on one share.
 #[derive(Clone)]
-pub struct Marks {
+pub struct KeeperLocks {
     file: Arc<File>,
     share: usize,
 }
 
-impl Marks {
+impl KeeperLocks {
     pub(super) fn open(folder: &Folder, claim: Id) -> Option<Self> {
         let name = claim_file(claim);
         let file = Arc::new(File::from(openat(folder, name.as_str(), CAREFULLY | OFlag::O_RDWR, Mode::empty()).ok()?));
@@ -66,7 +66,7 @@ impl Marks {
         Self { file: Arc::clone(&self.file), share }
     }
 
-    /// Call after taking memory and before releasing it, so that the mark never says too much.
+    /// Call after taking memory and before releasing it, so that the lock never says too much.
     pub fn set_held(&self, amount: Mib) {
         let Range { start, len: room } = held_range(self.share);
         let len = (amount.0 as i64).clamp(0, room - 1);

@@ -24,9 +24,9 @@ use nix::unistd::AccessFlags;
 
 pub use self::claims::Claim;
 use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
-use self::format::{ClaimRecord, Kind, Ticket, Turn, claim_file};
-use self::keeper_locks::Marks;
-pub use self::owned::Own;
+use self::format::{ClaimKind, ClaimRecord, Ticket, Turn, claim_file};
+use self::keeper_locks::KeeperLocks;
+pub use self::owned::OwnedRecord;
 pub use self::queue::{Line, Reach, Waiter};
 use crate::error::Result;
 use crate::grant::Id;
@@ -104,7 +104,8 @@ impl Ledger {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
         let tickets = self.tickets()?;
         let claims = self.claims()?;
-        let has_started = |id: Id| claims.iter().any(|claim| claim.id == id && claim.record.kind != Kind::Gathering);
+        let has_started =
+            |id: Id| claims.iter().any(|claim| claim.id == id && claim.record.kind != ClaimKind::Gathering);
         let waiting: Vec<Ticket> = tickets.into_iter().filter(|ticket| !has_started(ticket.id)).collect();
         let lines = queue::lines(&self.queue, &waiting, us, Reach::UpToUs)?;
         let mut turns = HashMap::new();
@@ -143,18 +144,18 @@ impl Ledger {
     }
 
     /// `None` if the folder was deleted meanwhile.
-    pub fn enqueue(&self, waiter: &Waiter) -> Result<Option<Own>> {
-        Own::publish(&self.top, &self.queue, waiter.ticket.file(), &waiter.record)
+    pub fn enqueue(&self, waiter: &Waiter) -> Result<Option<OwnedRecord>> {
+        OwnedRecord::publish(&self.top, &self.queue, waiter.ticket.file(), &waiter.record)
     }
 
     /// Whether a record can be written.
     pub fn check_room(&self) -> Result<()> {
-        Own::publish(&self.top, &self.top, format!("{}{}", owned::DRAFT, Id::random()), &ClaimRecord::default())
+        OwnedRecord::publish(&self.top, &self.top, format!("{}{}", owned::DRAFT, Id::random()), &ClaimRecord::default())
             .map(drop)
     }
 
-    pub fn marks(&self, claim: Id) -> Option<Marks> {
-        Marks::open(&self.top, claim)
+    pub fn keeper_locks(&self, claim: Id) -> Option<KeeperLocks> {
+        KeeperLocks::open(&self.top, claim)
     }
 
     pub fn lock(&self, signals: &Signals, until: Moment) -> Result<Locking<'_>> {
@@ -200,12 +201,12 @@ pub struct Transaction<'a> {
 
 impl Transaction<'_> {
     /// Replaces what `id` has gathered. `None` if the folder was deleted meanwhile.
-    pub fn claim(self, id: Id, record: &ClaimRecord) -> Result<Option<Own>> {
+    pub fn claim(self, id: Id, record: &ClaimRecord) -> Result<Option<OwnedRecord>> {
         let top = &self.ledger.top;
-        let own = Own::publish(top, top, claim_file(id), record)?;
-        if own.is_some() && record.kind != Kind::Gathering {
+        let record_file = OwnedRecord::publish(top, top, claim_file(id), record)?;
+        if record_file.is_some() && record.kind != ClaimKind::Gathering {
             turns::add(top, record);
         }
-        Ok(own.filter(Own::is_filed))
+        Ok(record_file.filter(OwnedRecord::is_filed))
     }
 }

@@ -23,13 +23,13 @@ use crate::sys::lock::{self, FIRST_BYTE};
 /// A record is written under this prefix, then renamed.
 pub const DRAFT: &str = "draft-";
 
-pub struct Own {
+pub struct OwnedRecord {
     file: Arc<File>,
     folder: Folder,
     name: String,
 }
 
-impl Own {
+impl OwnedRecord {
     /// Replaces any record of that name. `None` if the folder was deleted meanwhile.
     pub fn publish(drafts: &Folder, folder: &Folder, name: String, record: &impl Serialize) -> Result<Option<Self>> {
         let draft = format!("{DRAFT}{}", Id::random());
@@ -49,9 +49,9 @@ impl Own {
         };
         match write() {
             Ok(file) => {
-                let own = Self { file: Arc::new(file), folder: folder.clone(), name };
-                locked::register(own.path(), &own.file);
-                Ok(Some(own))
+                let owned = Self { file: Arc::new(file), folder: folder.clone(), name };
+                locked::register(owned.path(), &owned.file);
+                Ok(Some(owned))
             }
             Err(cause) => {
                 drafts.remove(&draft);
@@ -74,17 +74,17 @@ impl Own {
     }
 
     /// Lets the descriptor, and so the lock, survive an exec.
-    pub fn bequeath(&self) {
+    pub fn keep_across_exec(&self) {
         let _ = fcntl(&*self.file, FcntlArg::F_SETFD(FdFlag::empty()));
     }
 
     /// Leaves the record in the ledger when this process ends.
-    pub fn leave(self) {
+    pub fn persist(self) {
         std::mem::forget(self);
     }
 }
 
-impl Drop for Own {
+impl Drop for OwnedRecord {
     fn drop(&mut self) {
         if self.is_filed() {
             self.folder.remove(&self.name);

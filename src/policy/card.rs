@@ -3,20 +3,20 @@
 //! A claim commits the larger of its promise and what it really takes, so nothing counts twice.
 //! Claims that draw on another commit within it.
 
-use super::input::Scene;
+use super::input::PolicyInput;
 use super::verdict::Who;
 use crate::gpu::{Gpu, Role};
 use crate::grant::Id;
-use crate::ledger::format::{Kind, Place};
+use crate::ledger::format::{ClaimKind, Place};
 use crate::units::{Mib, Moment};
 
 /// A claim's presence on one GPU.
 #[derive(Clone, Debug)]
-pub struct Tenant {
+pub struct CardClaim {
     pub id: Id,
     pub who: Who,
     pub user: u32,
-    pub kind: Kind,
+    pub kind: ClaimKind,
     pub parent: Option<Id>,
     pub place: Place,
     pub granted: Moment,
@@ -41,7 +41,7 @@ struct Sums {
 pub struct Card<'a> {
     pub gpu: &'a Gpu,
     /// Oldest first, so parents precede their children.
-    tenants: Vec<Tenant>,
+    claims: Vec<CardClaim>,
     sums: Vec<Sums>,
     /// In use by no claim.
     pub strangers: Mib,
@@ -55,17 +55,17 @@ pub struct Card<'a> {
 
 impl<'a> Card<'a> {
     /// One for each GPU of the snapshot.
-    pub fn all(scene: &Scene<'a>) -> Vec<Self> {
-        scene.snapshot.gpus.iter().map(|gpu| Self::new(gpu, scene)).collect()
+    pub fn all(input: &PolicyInput<'a>) -> Vec<Self> {
+        input.snapshot.gpus.iter().map(|gpu| Self::new(gpu, input)).collect()
     }
 
-    fn new(gpu: &'a Gpu, scene: &Scene<'_>) -> Self {
+    fn new(gpu: &'a Gpu, input: &PolicyInput<'_>) -> Self {
         let mut keepers = Vec::new();
-        let mut tenants = Vec::new();
-        for (position, claim) in scene.entries.claims.iter().enumerate() {
+        let mut claims = Vec::new();
+        for (position, claim) in input.entries.claims.iter().enumerate() {
             let Some((share, kept)) = claim.share_of(&gpu.uuid) else { continue };
-            keepers.push(kept.keeper.filter(|_| scene.snapshot.pids_are_ours));
-            tenants.push(Tenant {
+            keepers.push(kept.keeper.filter(|_| input.snapshot.pids_are_ours));
+            claims.push(CardClaim {
                 id: claim.id,
                 who: Who::Claim(position),
                 user: claim.user,
@@ -82,7 +82,7 @@ impl<'a> Card<'a> {
         }
         let mut card = Self {
             gpu,
-            tenants,
+            claims,
             sums: Vec::new(),
             strangers: Mib::ZERO,
             graphics: Mib::ZERO,
@@ -91,21 +91,21 @@ impl<'a> Card<'a> {
         };
         for process in gpu.listed() {
             let used = process.used.unwrap_or_default();
-            let owners = scene.owners.get(&process.pid).map_or(&[][..], Vec::as_slice);
+            let owners = input.owners.get(&process.pid).map_or(&[][..], Vec::as_slice);
             let owner = owners.iter().find_map(|&id| card.position(id));
             let keeper = keepers.iter().position(|&keeper| keeper == Some(process.pid));
-            card.attributed.push(keeper.or(owner).map(|tenant| card.tenants[tenant].id));
+            card.attributed.push(keeper.or(owner).map(|claim| card.claims[claim].id));
             match (keeper, owner) {
-                (Some(tenant), _) => card.tenants[tenant].held = card.tenants[tenant].held.max(used),
-                (None, Some(tenant)) => {
-                    card.tenants[tenant].used = card.tenants[tenant].used + used;
-                    card.tenants.iter_mut().filter(|t| owners.contains(&t.id)).for_each(|t| t.has_reached_cuda = true);
+                (Some(claim), _) => card.claims[claim].held = card.claims[claim].held.max(used),
+                (None, Some(claim)) => {
+                    card.claims[claim].used = card.claims[claim].used + used;
+                    card.claims.iter_mut().filter(|t| owners.contains(&t.id)).for_each(|t| t.has_reached_cuda = true);
                 }
                 (None, None) => card.note_stranger(process.pid, process.role, used),
             }
         }
         // The readings are not of one instant. Whatever any of them shows as taken, is.
-        let claimed: Mib = card.tenants.iter().map(|tenant| tenant.used + tenant.held).sum();
+        let claimed: Mib = card.claims.iter().map(|claim| claim.used + claim.held).sum();
         card.strangers = card.strangers.max(gpu.memory.used() - claimed);
         card.add_up();
         card
@@ -123,11 +123,11 @@ impl<'a> Card<'a> {
     }
 
     fn add_up(&mut self) {
-        self.sums = vec![Sums::default(); self.tenants.len()];
-        for (position, tenant) in self.tenants.iter().enumerate().rev() {
-            let is_parent = |other: &Tenant| Some(other.id) == tenant.parent && other.user == tenant.user;
-            let parent = tenant.parent.and_then(|_| self.tenants[..position].iter().position(is_parent));
-            let commitment = tenant.promise.max(tenant.held).max(tenant.used + self.sums[position].children);
+        self.sums = vec![Sums::default(); self.claims.len()];
+        for (position, claim) in self.claims.iter().enumerate().rev() {
+            let is_parent = |other: &CardClaim| Some(other.id) == claim.parent && other.user == claim.user;
+            let parent = claim.parent.and_then(|_| self.claims[..position].iter().position(is_parent));
+            let commitment = claim.promise.max(claim.held).max(claim.used + self.sums[position].children);
             self.sums[position] = Sums { parent, commitment, ..self.sums[position] };
             if let Some(parent) = parent {
                 self.sums[parent].children = self.sums[parent].children + commitment;
@@ -135,30 +135,30 @@ impl<'a> Card<'a> {
         }
     }
 
-    pub fn tenants(&self) -> &[Tenant] {
-        &self.tenants
+    pub fn claims(&self) -> &[CardClaim] {
+        &self.claims
     }
 
     pub fn position(&self, id: Id) -> Option<usize> {
-        self.tenants.iter().position(|tenant| tenant.id == id)
+        self.claims.iter().position(|claim| claim.id == id)
     }
 
-    pub fn parent(&self, tenant: usize) -> Option<usize> {
-        self.sums[tenant].parent
+    pub fn parent(&self, claim: usize) -> Option<usize> {
+        self.sums[claim].parent
     }
 
-    pub fn commitment(&self, tenant: usize) -> Mib {
-        self.sums[tenant].commitment
+    pub fn commitment(&self, claim: usize) -> Mib {
+        self.sums[claim].commitment
     }
 
     /// Drawn from a running job, so no concern of anyone outside that job.
-    pub fn is_nested(&self, tenant: usize) -> bool {
-        self.parent(tenant).is_some_and(|parent| self.tenants[parent].kind != Kind::Reservation)
+    pub fn is_nested(&self, claim: usize) -> bool {
+        self.parent(claim).is_some_and(|parent| self.claims[parent].kind != ClaimKind::Reservation)
     }
 
-    /// What a tenant has neither used nor passed on to its children.
-    pub fn unspent(&self, tenant: usize) -> Mib {
-        self.commitment(tenant) - self.tenants[tenant].used - self.sums[tenant].children
+    /// What a claim has neither used nor passed on to its children.
+    pub fn unspent(&self, claim: usize) -> Mib {
+        self.commitment(claim) - self.claims[claim].used - self.sums[claim].children
     }
 
     /// Free memory that is promised to nobody, once `given_back` is.
@@ -169,21 +169,21 @@ impl<'a> Card<'a> {
 
     /// What a newcomer could be promised.
     pub fn available(&self) -> Mib {
-        let is_taken = (0..self.tenants.len()).any(|tenant| self.tenants[tenant].whole && !self.is_nested(tenant));
+        let is_taken = (0..self.claims.len()).any(|claim| self.claims[claim].whole && !self.is_nested(claim));
         let is_occupied = self.gpu.is_single_process && self.occupant.is_some();
         if is_taken || is_occupied || self.gpu.fault.is_some() { Mib::ZERO } else { self.room(Mib::ZERO) }
     }
 
-    pub fn admit(&mut self, tenant: Tenant) {
-        self.tenants.push(tenant);
+    pub fn admit(&mut self, claim: CardClaim) {
+        self.claims.push(claim);
         self.add_up();
     }
 
-    /// The card as it would be had these tenants ended; `None` if there are none such.
-    pub fn without(&self, leaves: impl Fn(&Tenant) -> bool) -> Option<Self> {
-        self.tenants.iter().any(&leaves).then(|| {
+    /// The card as it would be had these claims ended; `None` if there are none such.
+    pub fn without(&self, leaves: impl Fn(&CardClaim) -> bool) -> Option<Self> {
+        self.claims.iter().any(&leaves).then(|| {
             let mut card = self.clone();
-            card.tenants.retain(|tenant| !leaves(tenant));
+            card.claims.retain(|claim| !leaves(claim));
             card.add_up();
             card
         })

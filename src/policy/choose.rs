@@ -18,7 +18,7 @@ pub struct Candidate {
     /// Position in the snapshot.
     pub gpu: usize,
     pub offer: Offer,
-    /// The asker has gathered it already.
+    /// The requester has gathered it already.
     pub is_gathered: bool,
 }
 

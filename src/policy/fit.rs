@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::card::{Card, Tenant};
+use super::card::{Card, CardClaim};
 use super::verdict::{Obstacle, Who};
 use crate::grant::Id;
-use crate::ledger::format::Kind;
+use crate::ledger::format::ClaimKind;
 use crate::request::Request;
 use crate::units::{Mib, Moment};
 
@@ -21,7 +21,7 @@ const OVERHEAD: Mib = Mib(64);
 const CUDA_START: Mib = Mib(5);
 
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
+pub struct Requester<'a> {
     pub request: &'a Request,
     pub user: u32,
     /// The live claim that it draws on.
@@ -35,33 +35,33 @@ pub struct Offer {
     pub is_idle: bool,
     pub whole: bool,
     pub parent: Option<Id>,
-    /// It lies within the asker's own reservation, so it takes nothing from anyone in the queue.
+    /// It lies within the requester's own reservation, so it takes nothing from anyone in the queue.
     pub is_reserved: bool,
 }
 
-pub fn offer(card: &Card<'_>, asker: Asker<'_>, now: Moment) -> Result<Offer, Obstacle> {
+pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
     if card.gpu.fault.is_some() {
         return Err(Obstacle::Fault);
     }
-    let tenants = card.tenants();
-    let source = match asker.parent {
+    let claims = card.claims();
+    let source = match requester.parent {
         Some(parent) => Some(card.position(parent).ok_or(Obstacle::OutsideParent)?),
-        None => own_reservation(card, asker),
+        None => own_reservation(card, requester),
     };
-    let is_nested = asker.parent.is_some();
-    // Those whom the asker would have to share with: its siblings, or everyone but other jobs' children.
+    let is_nested = requester.parent.is_some();
+    // Those whom the requester would have to share with: its siblings, or everyone but other jobs' children.
     let rivals = || {
-        (0..tenants.len())
+        (0..claims.len())
             .filter(|&t| if is_nested { card.parent(t) == source } else { Some(t) != source && !card.is_nested(t) })
     };
     let largest_rival = rivals().max_by_key(|&t| card.commitment(t));
 
-    if let Some(owner) = rivals().find(|&t| tenants[t].whole) {
-        return Err(Obstacle::Claimed(tenants[owner].who));
+    if let Some(owner) = rivals().find(|&t| claims[t].whole) {
+        return Err(Obstacle::Claimed(claims[owner].who));
     }
-    let whole = asker.request.wants_idle() || card.gpu.is_single_process;
+    let whole = requester.request.wants_idle() || card.gpu.is_single_process;
     let unidle = match largest_rival {
-        Some(rival) => Some(Obstacle::Claimed(tenants[rival].who)),
+        Some(rival) => Some(Obstacle::Claimed(claims[rival].who)),
         None if is_nested => None,
         None => strangers_presence(card),
     };
@@ -71,31 +71,31 @@ pub fn offer(card: &Card<'_>, asker: Asker<'_>, now: Moment) -> Result<Offer, Ob
 
     let unspent = source.map_or(Mib::ZERO, |source| card.unspent(source));
     let room = card.room(unspent);
-    let needed = asker.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
-    let is_bare = tenants.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
+    let needed = requester.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
+    let is_bare = claims.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
     let available = match source {
         None if is_bare => room.max(needed.min(card.gpu.capacity())),
-        Some(source) if is_nested && tenants[source].whole && tenants[source].parent.is_none() => {
+        Some(source) if is_nested && claims[source].whole && claims[source].parent.is_none() => {
             room.max(unspent.min(room + OVERHEAD))
         }
         _ if is_nested => unspent.min(room + OVERHEAD),
         _ => room.max(unspent.min(room + OVERHEAD)),
     };
     if available < needed {
-        let tenant = largest_rival.or(source.filter(|_| is_nested)).map(|t| (tenants[t].who, card.commitment(t)));
+        let claim = largest_rival.or(source.filter(|_| is_nested)).map(|t| (claims[t].who, card.commitment(t)));
         let stranger =
             card.occupant.filter(|_| !is_nested || room < unspent).map(|(pid, used)| (Who::Process(pid), used));
-        let largest = tenant.into_iter().chain(stranger).max_by_key(|&(_, amount)| amount).map(|(who, _)| who);
+        let largest = claim.into_iter().chain(stranger).max_by_key(|&(_, amount)| amount).map(|(who, _)| who);
         return Err(Obstacle::Short { available, needed, largest });
     }
 
-    let reservation = source.filter(|_| !is_nested).map(|source| &tenants[source]);
+    let reservation = source.filter(|_| !is_nested).map(|source| &claims[source]);
     // On an otherwise idle card, the only load is the reservation's own keep-warm kernel.
-    if let Some(most) = asker.request.max_util.filter(|_| reservation.is_none() || unidle.is_some()) {
-        let is_starting = |tenant: &&Tenant| {
-            tenant.kind != Kind::Reservation && !tenant.has_reached_cuda && now < tenant.granted + START_UP
+    if let Some(most) = requester.request.max_util.filter(|_| reservation.is_none() || unidle.is_some()) {
+        let is_starting = |claim: &&CardClaim| {
+            claim.kind != ClaimKind::Reservation && !claim.has_reached_cuda && now < claim.granted + START_UP
         };
-        if let Some(starting) = rivals().map(|t| &tenants[t]).find(is_starting) {
+        if let Some(starting) = rivals().map(|t| &claims[t]).find(is_starting) {
             return Err(Obstacle::Starting(starting.who));
         }
         match card.gpu.load {
@@ -109,16 +109,17 @@ pub fn offer(card: &Card<'_>, asker: Asker<'_>, now: Moment) -> Result<Offer, Ob
         needed,
         is_idle: unidle.is_none(),
         whole,
-        parent: source.map(|source| tenants[source].id),
+        parent: source.map(|source| claims[source].id),
         is_reserved: reservation.is_some_and(|reservation| reservation.whole || (!whole && needed <= unspent)),
     })
 }
 
-fn own_reservation(card: &Card<'_>, asker: Asker<'_>) -> Option<usize> {
-    let is_ours =
-        |tenant: &Tenant| tenant.kind == Kind::Reservation && tenant.user == asker.user && !asker.request.reserve;
-    (0..card.tenants().len())
-        .filter(|&t| is_ours(&card.tenants()[t]) && !card.is_nested(t))
+fn own_reservation(card: &Card<'_>, requester: Requester<'_>) -> Option<usize> {
+    let is_ours = |claim: &CardClaim| {
+        claim.kind == ClaimKind::Reservation && claim.user == requester.user && !requester.request.reserve
+    };
+    (0..card.claims().len())
+        .filter(|&t| is_ours(&card.claims()[t]) && !card.is_nested(t))
         .max_by_key(|&t| card.unspent(t))
 }
 
@@ -133,5 +134,5 @@ fn strangers_presence(card: &Card<'_>) -> Option<Obstacle> {
 
 /// No claim, no compute process, and little memory that nothing explains.
 pub fn is_idle(card: &Card<'_>) -> bool {
-    card.gpu.fault.is_none() && card.tenants().is_empty() && strangers_presence(card).is_none()
+    card.gpu.fault.is_none() && card.claims().is_empty() && strangers_presence(card).is_none()
 }

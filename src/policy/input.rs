@@ -7,7 +7,7 @@ use crate::units::Moment;
 
 /// All that a decision rests on. Verdicts refer to its parts by position.
 #[derive(Clone, Copy)]
-pub struct Scene<'a> {
+pub struct PolicyInput<'a> {
     pub snapshot: &'a Snapshot,
     pub entries: &'a Entries,
     pub owners: &'a Owners,

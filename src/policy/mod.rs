@@ -11,6 +11,6 @@ mod plan;
 mod simulation;
 mod verdict;
 
-pub use self::input::Scene;
+pub use self::input::PolicyInput;
 pub use self::plan::plan;
 pub use self::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who, verdict_for};

@@ -64,7 +64,7 @@ impl Identity {
     }
 
     /// Blocks until the process has ended or it is `until`.
-    pub fn outlive(&self, until: Moment) {
+    pub fn wait_for_exit(&self, until: Moment) {
         let exit = pidfd(self.pid).ok();
         while self.is_alive() && !until.has_passed() {
             match &exit {

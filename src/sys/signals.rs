@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::units::Moment;
 
 const FATAL: [Signal; 8] = [
@@ -52,7 +52,7 @@ impl Signals {
         let pending = || Signal::try_from(self.fatal.read_signal().ok()??.ssi_signo as i32).ok();
         self.caught.set(self.caught.get().or_else(pending));
         match self.caught.get() {
-            Some(signal) => Err(Error::new(Kind::Signal(signal), signal.as_str())),
+            Some(signal) => Err(Error::new(ErrorKind::Signal(signal), signal.as_str())),
             None => Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::gpu::Gpu;
 use crate::ledger::format::ClaimRecord;
 use crate::text::escape;
-use crate::units::spell;
+use crate::units::format_duration;
 
 pub fn line(verb: &str, gpus: &[&Gpu], record: &ClaimRecord, waited: Option<Duration>) -> String {
     let is_several = gpus.len() > 1;
@@ -25,10 +25,10 @@ pub fn line(verb: &str, gpus: &[&Gpu], record: &ClaimRecord, waited: Option<Dura
         line += " each";
     }
     if let Some(until) = record.until {
-        line += &format!(", for {}", spell(until - record.granted));
+        line += &format!(", for {}", format_duration(until - record.granted));
     }
     if let Some(waited) = waited.filter(|&waited| waited >= Duration::from_secs(1)) {
-        line += &format!(", after waiting {}", spell(waited));
+        line += &format!(", after waiting {}", format_duration(waited));
     }
     line
 }

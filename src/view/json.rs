@@ -23,7 +23,7 @@ pub fn render(overview: &Overview<'_>) -> Value {
     });
     json!({
         "version": 1,
-        "driver": overview.scene.snapshot.driver,
+        "driver": overview.input.snapshot.driver,
         "gpus": overview.gpus.iter().map(gpu).collect::<Vec<Value>>(),
         "claims": overview.claims.iter().map(|(each, user)| claim(each, user, overview)).collect::<Vec<Value>>(),
         "queue": queue.collect::<Vec<Value>>(),
@@ -82,8 +82,8 @@ fn claim(claim: &Claim, user: &str, overview: &Overview<'_>) -> Value {
         "used_mib": shares().map(|share| share.used).max(),
         "held_mib": shares().map(|share| share.held).max(),
         "over_promise": shares().any(|share| share.is_over()),
-        "age_s": (overview.scene.now - record.granted).as_secs(),
-        "ends_in_s": record.until.map(|until| (until - overview.scene.now).as_secs()),
+        "age_s": (overview.input.now - record.granted).as_secs(),
+        "ends_in_s": record.until.map(|until| (until - overview.input.now).as_secs()),
         "keep_warm": record.keep_warm,
     })
 }

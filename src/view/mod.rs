@@ -14,7 +14,7 @@ use std::os::fd::AsFd;
 
 use nix::sys::signal::Signal;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::startup::variable;
 
 /// Writes data to stdout.
@@ -22,7 +22,7 @@ pub fn print(text: &str) -> Result<()> {
     // Unbuffered, and unlike `Stdout` it does not hide a closed descriptor.
     let stdout = std::io::stdout().as_fd().try_clone_to_owned().map(std::fs::File::from);
     stdout.and_then(|mut stdout| stdout.write_all(text.as_bytes())).map_err(|cause| match cause.kind() {
-        std::io::ErrorKind::BrokenPipe => Error::new(Kind::Signal(Signal::SIGPIPE), "broken pipe"),
+        std::io::ErrorKind::BrokenPipe => Error::new(ErrorKind::Signal(Signal::SIGPIPE), "broken pipe"),
         _ => Error::failed(format!("cannot write to stdout: {cause}")),
     })
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::names::Names;
-use super::reason::Teller;
+use super::reason::Explainer;
 use crate::gpu::{Gpu, Role};
 use crate::grant::Id;
 use crate::ledger::{Claim, Waiter};
 use crate::policy::card::Card;
-use crate::policy::{self, Scene, fit, order};
+use crate::policy::{self, PolicyInput, fit, order};
 use crate::sys::process;
 use crate::text::escape;
 use crate::units::Mib;
@@ -40,7 +40,9 @@ pub struct ShareRow<'a> {
 
 impl ShareRow<'_> {
     pub fn is_over(&self) -> bool {
-        self.used > self.promise && !self.whole && self.claim.record.kind != crate::ledger::format::Kind::Reservation
+        self.used > self.promise
+            && !self.whole
+            && self.claim.record.kind != crate::ledger::format::ClaimKind::Reservation
     }
 }
 
@@ -64,7 +66,7 @@ pub struct WaiterRow {
 }
 
 pub struct Overview<'a> {
-    pub scene: &'a Scene<'a>,
+    pub input: &'a PolicyInput<'a>,
     pub gpus: Vec<GpuRow<'a>>,
     /// With their users' names.
     pub claims: Vec<(&'a Claim, String)>,
@@ -73,37 +75,37 @@ pub struct Overview<'a> {
 }
 
 impl<'a> Overview<'a> {
-    pub fn new(scene: &'a Scene<'a>, mut waiters: Vec<Waiter>, names: &Names<'_>) -> Self {
-        let verdicts = policy::plan(scene, None);
+    pub fn new(input: &'a PolicyInput<'a>, mut waiters: Vec<Waiter>, names: &Names<'_>) -> Self {
+        let verdicts = policy::plan(input, None);
         let places: HashMap<Id, usize> =
-            order::rotation(scene.entries).iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
+            order::rotation(input.entries).iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
         waiters.sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied()));
         let row = |waiter: Waiter| {
-            let reason = match policy::verdict_for(&verdicts, scene.entries, waiter.ticket.id) {
+            let reason = match policy::verdict_for(&verdicts, input.entries, waiter.ticket.id) {
                 _ if waiter.is_suspended => "suspended, or stuck in the driver; others go first meanwhile".to_owned(),
-                Some(verdict) => Teller { scene, names }.story(verdict, waiter.ticket.id).text,
+                Some(verdict) => Explainer { input, names }.message(verdict, waiter.ticket.id).text,
                 None => "asked for by a later version of gpurun".to_owned(),
             };
             WaiterRow {
                 user: names.user(waiter.ticket.user),
-                waited: scene.now - waiter.ticket.arrived,
+                waited: input.now - waiter.ticket.arrived,
                 reason,
                 waiter,
             }
         };
         Self {
-            scene,
-            gpus: Card::all(scene).iter().map(|card| gpu_row(card, scene, names)).collect(),
-            claims: scene.entries.claims.iter().map(|claim| (claim, names.user(claim.user))).collect(),
+            input,
+            gpus: Card::all(input).iter().map(|card| gpu_row(card, input, names)).collect(),
+            claims: input.entries.claims.iter().map(|claim| (claim, names.user(claim.user))).collect(),
             queue: waiters.into_iter().map(row).collect(),
         }
     }
 }
 
-fn gpu_row<'a>(card: &Card<'a>, scene: &Scene<'a>, names: &Names<'_>) -> GpuRow<'a> {
+fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> GpuRow<'a> {
     let gpu = card.gpu;
     let processes = gpu.listed().iter().zip(&card.attributed).map(|(listed, &claim)| {
-        let pid = Some(listed.pid).filter(|_| scene.snapshot.pids_are_ours);
+        let pid = Some(listed.pid).filter(|_| input.snapshot.pids_are_ours);
         ProcessRow {
             pid: listed.pid,
             user: pid.and_then(process::owner).map(|owner| names.user(owner.uid)),
@@ -114,20 +116,20 @@ fn gpu_row<'a>(card: &Card<'a>, scene: &Scene<'a>, names: &Names<'_>) -> GpuRow<
             is_bare_context: listed.role == Role::Compute && listed.used.is_some_and(|used| used <= BARE_CONTEXT),
         }
     });
-    let tenants = card.tenants();
+    let claims = card.claims();
     let is_within =
-        |tenant: usize, outer: usize| std::iter::successors(Some(tenant), |&t| card.parent(t)).any(|t| t == outer);
-    let shares = tenants.iter().enumerate().filter_map(|(position, tenant)| {
+        |on_card: usize, outer: usize| std::iter::successors(Some(on_card), |&t| card.parent(t)).any(|t| t == outer);
+    let shares = claims.iter().enumerate().filter_map(|(position, on_card)| {
         Some(ShareRow {
-            claim: scene.entries.claim(tenant.id)?,
-            user: names.user(tenant.user),
-            promise: tenant.promise,
-            whole: tenant.whole,
-            used: (position..tenants.len())
+            claim: input.entries.claim(on_card.id)?,
+            user: names.user(on_card.user),
+            promise: on_card.promise,
+            whole: on_card.whole,
+            used: (position..claims.len())
                 .filter(|&inner| is_within(inner, position))
-                .map(|inner| tenants[inner].used)
+                .map(|inner| claims[inner].used)
                 .sum(),
-            held: tenant.held,
+            held: on_card.held,
             is_drawn_from_another: card.parent(position).is_some(),
         })
     });

@@ -4,37 +4,41 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
 use crate::grant::Id;
-use crate::ledger::format::Kind;
-use crate::policy::{Decision, Obstacle, Placement, Reason, Scene, Verdict, Who};
+use crate::ledger::format::ClaimKind;
+use crate::policy::{Decision, Obstacle, Placement, PolicyInput, Reason, Verdict, Who};
 
-pub struct Story {
+pub struct WaitMessage {
     pub text: String,
     /// Stays the same while only the numbers in the text change.
     pub gist: u64,
 }
 
-impl Story {
+impl WaitMessage {
     pub fn new(text: String, gist: impl Hash) -> Self {
         Self { text, gist: BuildHasherDefault::<DefaultHasher>::new().hash_one(gist) }
     }
 }
 
-pub struct Teller<'a> {
-    pub scene: &'a Scene<'a>,
+pub struct Explainer<'a> {
+    pub input: &'a PolicyInput<'a>,
     pub names: &'a Names<'a>,
 }
 
-impl Teller<'_> {
+impl Explainer<'_> {
     /// `verdict` is the waiter's own, or that of one ahead of it.
-    pub fn story(&self, verdict: &Verdict, waiter: Id) -> Story {
+    pub fn message(&self, verdict: &Verdict, waiter: Id) -> WaitMessage {
         let reason = verdict.reason();
         let nearest = match verdict.decision {
-            Decision::Start { .. } if verdict.waiter == waiter => return Story::new("its turn has come".to_owned(), 0),
-            Decision::Start { .. } => return Story::new("an earlier request for the same is starting".to_owned(), 1),
+            Decision::Start { .. } if verdict.waiter == waiter => {
+                return WaitMessage::new("its turn has come".to_owned(), 0);
+            }
+            Decision::Start { .. } => {
+                return WaitMessage::new("an earlier request for the same is starting".to_owned(), 1);
+            }
             Decision::Wait { .. } => reason.nearest(),
         };
         let Some((gpu, obstacle)) = nearest else {
-            return Story::new("its GPUs cannot all be seen from here".to_owned(), 2);
+            return WaitMessage::new("its GPUs cannot all be seen from here".to_owned(), 2);
         };
         let count = match reason.needed {
             1 => String::new(),
@@ -48,24 +52,24 @@ impl Teller<'_> {
             _ => None,
         };
         let gist = (gpu, std::mem::discriminant(&obstacle), who, count.clone());
-        Story::new(format!("{count}{} {}", self.gpu(gpu), self.obstacle(gpu, obstacle)), gist)
+        WaitMessage::new(format!("{count}{} {}", self.gpu(gpu), self.obstacle(gpu, obstacle)), gist)
     }
 
     /// Why one GPU was taken or passed over.
-    pub fn fate(&self, gpu: usize, bar: Option<&str>, reason: &Reason, taken: &[Placement]) -> String {
+    pub fn outcome(&self, gpu: usize, bar: Option<&str>, reason: &Reason, taken: &[Placement]) -> String {
         let obstacle = reason.each.iter().find(|(each, _)| *each == gpu).and_then(|&(_, obstacle)| obstacle);
-        let fate = match (bar, obstacle, taken.iter().find(|placement| placement.gpu == gpu)) {
+        let outcome = match (bar, obstacle, taken.iter().find(|placement| placement.gpu == gpu)) {
             (Some(bar), ..) => format!("is {bar}"),
             (_, _, Some(placement)) => format!("is taken, with {} available", placement.available),
             (_, Some(obstacle), _) => self.obstacle(gpu, obstacle),
             _ if taken.is_empty() => "qualifies".to_owned(),
             _ => "qualifies, but ranks lower".to_owned(),
         };
-        format!("{} {fate}", self.gpu(gpu))
+        format!("{} {outcome}", self.gpu(gpu))
     }
 
     fn gpu(&self, gpu: usize) -> String {
-        format!("GPU {}", self.scene.snapshot.gpus[gpu].label())
+        format!("GPU {}", self.input.snapshot.gpus[gpu].label())
     }
 
     fn obstacle(&self, gpu: usize, obstacle: Obstacle) -> String {
@@ -91,26 +95,26 @@ impl Teller<'_> {
             Obstacle::LoadUnknown => "does not report its load".to_owned(),
             Obstacle::OutsideParent => "is outside the enclosing job's claim".to_owned(),
             Obstacle::Fault => {
-                self.scene.snapshot.gpus[gpu].fault.as_ref().map(ToString::to_string).unwrap_or_default()
+                self.input.snapshot.gpus[gpu].fault.as_ref().map(ToString::to_string).unwrap_or_default()
             }
         }
     }
 
     fn is_held(&self, who: Who) -> bool {
-        matches!(who, Who::Claim(claim) if matches!(self.scene.entries.claims[claim].record.kind, Kind::Reservation | Kind::Gathering))
+        matches!(who, Who::Claim(claim) if matches!(self.input.entries.claims[claim].record.kind, ClaimKind::Reservation | ClaimKind::Gathering))
     }
 
     fn who(&self, who: Who) -> String {
         match who {
             Who::Claim(claim) => {
-                let claim = &self.scene.entries.claims[claim];
+                let claim = &self.input.entries.claims[claim];
                 self.names.job(claim.user, claim.record.label.text(), claim.pid)
             }
             Who::Waiter(line) => {
-                let head = &self.scene.entries.lines[line].head;
+                let head = &self.input.entries.lines[line].head;
                 self.names.job(head.ticket.user, head.record.label.text(), head.pid)
             }
-            Who::Process(pid) if self.scene.snapshot.pids_are_ours => self.names.process(pid),
+            Who::Process(pid) if self.input.snapshot.pids_are_ours => self.names.process(pid),
             Who::Process(pid) => format!("the host's PID {pid}"),
         }
     }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::reason::Story;
+use super::reason::WaitMessage;
 use super::terminal;
 use crate::error::Error;
 use crate::request::Verbosity;
 use crate::text::clip;
-use crate::units::{Moment, spell};
+use crate::units::{Moment, format_duration};
 
 /// The pause between a log's lines begins here and doubles, so that a long wait stays readable.
 const FIRST_GAP: Duration = Duration::from_millis(500);
@@ -44,12 +44,12 @@ struct State {
     gap: Duration,
 }
 
-pub struct Voice {
+pub struct Reporter {
     verbosity: Verbosity,
     state: RefCell<State>,
 }
 
-impl Voice {
+impl Reporter {
     pub fn new(verbosity: Verbosity) -> Self {
         Self { verbosity, state: RefCell::default() }
     }
@@ -72,7 +72,7 @@ impl Voice {
 
     pub fn say(&self, text: &str) {
         if self.verbosity > Verbosity::Quiet {
-            self.insist(text);
+            self.say_always(text);
         }
     }
 
@@ -81,27 +81,32 @@ impl Voice {
     }
 
     /// Also under `--quiet`.
-    pub fn insist(&self, text: &str) {
+    pub fn say_always(&self, text: &str) {
         self.clear();
         write(&format!("gpurun: {text}\n"), 20);
     }
 
     /// `place` is the place in the queue and its length. Returns whether the reason is news.
-    pub fn waiting(&self, since: Moment, story: &Story, place: impl FnOnce() -> Option<(usize, usize)>) -> bool {
+    pub fn waiting(
+        &self,
+        since: Moment,
+        message: &WaitMessage,
+        place: impl FnOnce() -> Option<(usize, usize)>,
+    ) -> bool {
         let (now, is_live) = (Moment::now(), self.is_live());
         let mut state = self.state.borrow_mut();
         let is_news =
-            (state.gist != Some(story.gist) && now >= state.logged + state.gap) || now >= state.logged + REMINDER;
+            (state.gist != Some(message.gist) && now >= state.logged + state.gap) || now >= state.logged + REMINDER;
         if is_news {
             (state.gist, state.logged, state.gap) =
-                (Some(story.gist), now, (state.gap * 2).clamp(FIRST_GAP, LONGEST_GAP));
+                (Some(message.gist), now, (state.gap * 2).clamp(FIRST_GAP, LONGEST_GAP));
         }
-        state.is_behind = state.gist != Some(story.gist);
+        state.is_behind = state.gist != Some(message.gist);
         if self.verbosity == Verbosity::Quiet || !(is_live || is_news) {
             return is_news;
         }
         let place = place().map(|(place, length)| format!(", {place} of {length} in the queue")).unwrap_or_default();
-        let line = (since, format!("{place}: {}", story.text));
+        let line = (since, format!("{place}: {}", message.text));
         if is_live {
             state.live = Some(line);
             drop(state);
@@ -131,5 +136,5 @@ impl Voice {
 }
 
 fn wait_line((since, text): &(Moment, String)) -> String {
-    format!("gpurun: waiting {}{text}", spell(Duration::from_secs((Moment::now() - *since).as_secs())))
+    format!("gpurun: waiting {}{text}", format_duration(Duration::from_secs((Moment::now() - *since).as_secs())))
 }

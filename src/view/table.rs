@@ -8,9 +8,9 @@ use unicode_width::UnicodeWidthStr;
 
 use super::overview::{GpuRow, Overview, ProcessRow, ShareRow, WaiterRow};
 use crate::gpu::Role;
-use crate::ledger::format::Kind;
+use crate::ledger::format::ClaimKind;
 use crate::text::{clip, escape, pad, plural};
-use crate::units::{Mib, Moment, spell};
+use crate::units::{Mib, Moment, format_duration};
 
 const PLAIN: Style = Style::new();
 const BOLD: Style = Style::new().bold();
@@ -61,7 +61,7 @@ fn paint(line: &Line, canvas: Canvas) -> String {
 }
 
 fn age(span: Duration) -> String {
-    spell(Duration::from_secs(span.as_secs()))
+    format_duration(Duration::from_secs(span.as_secs()))
 }
 
 struct Layout {
@@ -91,7 +91,7 @@ impl Layout {
         let model = overview.gpus.iter().map(|row| model(row).width()).max().unwrap_or(0).min(columns / 4);
         Self {
             canvas,
-            now: overview.scene.now,
+            now: overview.input.now,
             label,
             model,
             bar: columns.saturating_sub(label + model + 39).clamp(8, 80),
@@ -168,22 +168,23 @@ impl Layout {
         let record = &share.claim.record;
         let promise = if share.whole { "the whole GPU".to_owned() } else { share.promise.to_string() };
         let verb = match record.kind {
-            Kind::Reservation => "holds",
-            Kind::Gathering => "has gathered",
-            Kind::Pick => "picked",
-            Kind::Job if share.is_drawn_from_another => "draws",
-            Kind::Job => "claims",
+            ClaimKind::Reservation => "holds",
+            ClaimKind::Gathering => "has gathered",
+            ClaimKind::Pick => "picked",
+            ClaimKind::Job if share.is_drawn_from_another => "draws",
+            ClaimKind::Job => "claims",
         };
-        let notes =
-            [
-                (share.held > Mib::ZERO && matches!(record.kind, Kind::Job)).then(|| format!("{} held", share.held)),
-                Some(record.until.map_or_else(
+        let notes = [
+            (share.held > Mib::ZERO && matches!(record.kind, ClaimKind::Job)).then(|| format!("{} held", share.held)),
+            Some(
+                record.until.map_or_else(
                     || age(self.now - record.granted),
                     |until| format!("ends in {}", age(until - self.now)),
-                )),
-                record.keep_warm.then(|| "kept warm".to_owned()),
-                is_bare_context.then(|| "bare context".to_owned()),
-            ];
+                ),
+            ),
+            record.keep_warm.then(|| "kept warm".to_owned()),
+            is_bare_context.then(|| "bare context".to_owned()),
+        ];
         let line = vec![
             (PLAIN, self.who(&share.user, share.claim.pid, &escape(record.label.text(), 64))),
             (PLAIN, format!(" {:>9}  ", (share.used + share.held).to_string())),

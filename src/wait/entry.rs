@@ -13,9 +13,9 @@ use crate::error::Result;
 use crate::gpu::Snapshot;
 use crate::grant::{Id, Uuid};
 use crate::ledger::format::{FORMAT, Label, Ticket, WaiterRecord};
-use crate::ledger::wake::{Bell, Ring};
-use crate::ledger::{Ledger, Own, Waiter};
-use crate::request::Ask;
+use crate::ledger::wake::{Wake, WakeSocket};
+use crate::ledger::{Ledger, OwnedRecord, Waiter};
+use crate::request::WaitOptions;
 use crate::sys::process::{boot_id, namespace, our_uid};
 use crate::units::Moment;
 
@@ -46,31 +46,31 @@ impl Standing {
     }
 }
 
-pub struct Seat {
+pub struct QueueEntry {
     pub waiter: Waiter,
-    filed: Option<(Own, Ticket, WaiterRecord)>,
-    bell: Option<Bell>,
+    filed: Option<(OwnedRecord, Ticket, WaiterRecord)>,
+    bell: Option<WakeSocket>,
     stable_for: Duration,
     /// What sets our scope apart, other than the GPUs that we see.
     setting: u64,
     front: usize,
 }
 
-impl Seat {
-    pub fn new(ask: &Ask, label: Label, arrived: Moment) -> Self {
+impl QueueEntry {
+    pub fn new(options: &WaitOptions, label: Label, arrived: Moment) -> Self {
         let id = Id::random();
-        let bell = Bell::hang(id);
+        let bell = WakeSocket::bind(id);
         // Without a bell nobody can wake us, so we form a scope of our own and lead it.
         let loner = bell.is_none().then_some(id);
         // A lead reads the load only if it needs it, and looks no more often than its own interval.
-        let habits = (ask.request.max_util.is_some(), ask.interval);
+        let habits = (options.request.max_util.is_some(), options.interval);
         let setting =
             digest((env!("CARGO_PKG_VERSION"), boot_id(), ["pid", "net", "mnt"].map(namespace), habits, loner));
         let record = WaiterRecord {
             format: FORMAT,
             boot: boot_id().to_owned(),
             label,
-            request: Some(ask.request.clone()),
+            request: Some(options.request.clone()),
             ..WaiterRecord::default()
         };
         let ticket = Ticket { arrived, id, user: our_uid(), scope: 0, class: 0 };
@@ -78,7 +78,7 @@ impl Seat {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
             filed: None,
             bell,
-            stable_for: ask.stable_for,
+            stable_for: options.stable_for,
             setting,
             front: SPARE,
         }
@@ -137,15 +137,15 @@ impl Seat {
     }
 
     pub fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.bell.as_ref().map(Bell::as_fd)
+        self.bell.as_ref().map(WakeSocket::as_fd)
     }
 
-    pub fn hear(&self) -> Option<Ring> {
-        self.bell.as_ref()?.hear()
+    pub fn hear(&self) -> Option<Wake> {
+        self.bell.as_ref()?.receive()
     }
 
-    pub fn ring(&self, waiter: Id, ring: Ring) -> bool {
-        self.bell.as_ref().is_some_and(|bell| bell.ring(waiter, ring))
+    pub fn ring(&self, waiter: Id, ring: Wake) -> bool {
+        self.bell.as_ref().is_some_and(|bell| bell.send(waiter, ring))
     }
 
     /// Tells every scope's lead, and the front of our own, that the ledger has changed.
@@ -157,7 +157,7 @@ impl Seat {
         for ticket in tickets.iter().filter(|ticket| ticket.id != us.id) {
             let (answered, silent) = tally.entry((ticket.user, ticket.scope)).or_default();
             if *answered < if ticket.shares_scope(&us) { self.front } else { 1 } && *silent < SILENT {
-                *if self.ring(ticket.id, Ring::Moved) { answered } else { silent } += 1;
+                *if self.ring(ticket.id, Wake::QueueChanged) { answered } else { silent } += 1;
             }
         }
     }

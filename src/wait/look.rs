@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::{Setback, Wait, bounds};
+use super::{Delay, Wait, bounds};
 use crate::error::{Error, Result};
 use crate::gpu::nvidia::nvml::{DriverFailure, Extras};
 use crate::gpu::reader::{Answer, Reader};
@@ -12,7 +12,7 @@ use crate::grant::Uuid;
 use crate::ledger::{Entries, Ledger, Line, Reach};
 use crate::owners::{self, Owners};
 use crate::policy::never::{self, Never};
-use crate::policy::{self, Decision, Scene, Verdict};
+use crate::policy::{self, Decision, PolicyInput, Verdict};
 use crate::units::Moment;
 use crate::view;
 
@@ -30,8 +30,8 @@ pub struct Look {
 }
 
 impl Look {
-    pub fn scene(&self) -> Scene<'_> {
-        Scene { snapshot: &self.snapshot, entries: &self.entries, owners: &self.owners, now: self.taken }
+    pub fn input(&self) -> PolicyInput<'_> {
+        PolicyInput { snapshot: &self.snapshot, entries: &self.entries, owners: &self.owners, now: self.taken }
     }
 
     pub fn uuids(&self, gpus: impl IntoIterator<Item = usize>) -> Vec<Uuid> {
@@ -59,15 +59,15 @@ macro_rules! answered {
     ($answer:expr) => {
         match $answer {
             Answer::Got(value) => value,
-            Answer::Late => return Ok(Err(Setback::DriverSilent)),
-            Answer::Failed(failure @ DriverFailure::Passing(_)) => return Ok(Err(Setback::Passing(failure.into()))),
+            Answer::Late => return Ok(Err(Delay::DriverSilent)),
+            Answer::Failed(failure @ DriverFailure::Passing(_)) => return Ok(Err(Delay::Passing(failure.into()))),
             Answer::Failed(failure) => return Err(failure.into()),
         }
     };
 }
 
 impl Wait<'_> {
-    pub(super) fn look(&mut self) -> Result<std::result::Result<Look, Setback>> {
+    pub(super) fn look(&mut self) -> Result<std::result::Result<Look, Delay>> {
         let look = self.read(false)?;
         // The load takes milliseconds to read, and matters only where there is a choice.
         let has_choice = |look: &Look| match self.own_decision(look) {
@@ -80,16 +80,16 @@ impl Wait<'_> {
         }
     }
 
-    fn read(&mut self, breaks_ties: bool) -> Result<std::result::Result<Look, Setback>> {
+    fn read(&mut self, breaks_ties: bool) -> Result<std::result::Result<Look, Delay>> {
         let mut reader = self.reader.take().map_or_else(Reader::start, Ok)?;
         answered!(self.hear_out(|until| reader.ready(self.signals, until))?);
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
         let ledger = Ledger::open(&self.path)?;
-        let mut entries = ledger.entries(Some(&self.seat.waiter))?;
+        let mut entries = ledger.entries(Some(&self.entry.waiter))?;
         let limits_load =
             |line: &Line| line.head.record.request.as_ref().is_some_and(|request| request.max_util.is_some());
         let load = breaks_ties || entries.lines.iter().any(limits_load);
-        reader.order(Extras { load, links: self.wish.ask.request.count.is_several() });
+        reader.order(Extras { load, links: self.spec.options.request.count.is_several() });
         let (snapshot, taken) = answered!(self.hear_out(|until| reader.collect(self.signals, until))?);
         self.reader = Some(reader);
 
@@ -97,21 +97,26 @@ impl Wait<'_> {
         let patience = self.patience();
         let fence = match &mut self.fence {
             Some(fence) => fence,
-            empty => {
-                empty.insert(bounds::fence(self.wish, &snapshot, parent.is_some(), self.signals, patience, self.voice)?)
-            }
+            empty => empty.insert(bounds::fence(
+                self.spec,
+                &snapshot,
+                parent.is_some(),
+                self.signals,
+                patience,
+                self.reporter,
+            )?),
         };
         let bars: Vec<Option<String>> =
-            snapshot.gpus.iter().map(|gpu| bounds::bar(self.wish, fence, parent, gpu)).collect();
+            snapshot.gpus.iter().map(|gpu| bounds::bar(self.spec, fence, parent, gpu)).collect();
         let allowed: Vec<Uuid> =
             snapshot.gpus.iter().zip(&bars).filter(|(_, bar)| bar.is_none()).map(|(gpu, _)| gpu.uuid.clone()).collect();
-        if let Err(never) = never::check(&self.wish.ask.request, &allowed, parent, &snapshot) {
+        if let Err(never) = never::check(&self.spec.options.request, &allowed, parent, &snapshot) {
             let error: Error = view::never::explain(&never, &snapshot, &bars, parent.is_some());
             let is_unreadable = snapshot.gpus.iter().any(|gpu| matches!(gpu.fault, Some(Fault::Unreadable(_))));
-            let may_pass = is_unreadable || (self.seat.has_waited() && !matches!(never, Never::TooLarge { .. }));
-            return if may_pass { Ok(Err(Setback::Passing(error))) } else { Err(error) };
+            let may_pass = is_unreadable || (self.entry.has_waited() && !matches!(never, Never::TooLarge { .. }));
+            return if may_pass { Ok(Err(Delay::Passing(error))) } else { Err(error) };
         }
-        bounds::check_options(self.wish, &allowed, &snapshot)?;
+        bounds::check_options(self.spec, &allowed, &snapshot)?;
 
         self.usable = snapshot
             .gpus
@@ -119,10 +124,10 @@ impl Wait<'_> {
             .filter(|gpu| gpu.fault.is_none() && allowed.contains(&gpu.uuid))
             .map(|gpu| gpu.uuid.clone())
             .collect();
-        let before = self.seat.waiter.ticket;
-        self.seat.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), self.gathered.is_some());
-        if self.seat.waiter.ticket != before {
-            ledger.regroup(&mut entries, &self.seat.waiter, Reach::UpToUs)?;
+        let before = self.entry.waiter.ticket;
+        self.entry.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), self.gathered.is_some());
+        if self.entry.waiter.ticket != before {
+            ledger.regroup(&mut entries, &self.entry.waiter, Reach::UpToUs)?;
         }
         let owners = owners::find(&snapshot, &entries.claims);
         let mut look = Look { ledger, entries, snapshot, taken, owners, bars, verdicts: Vec::new() };
@@ -136,18 +141,18 @@ impl Wait<'_> {
         let patience = self.patience();
         loop {
             match listen(patience.min(Moment::after(SLOW_DRIVER)))? {
-                Answer::Late if !patience.has_passed() => self.tell(&Setback::DriverSilent),
+                Answer::Late if !patience.has_passed() => self.tell(&Delay::DriverSilent),
                 answer => return Ok(answer),
             }
         }
     }
 
     pub(super) fn judge(&mut self, look: &mut Look) {
-        let (span, now) = (self.wish.ask.stable_for, look.taken);
+        let (span, now) = (self.spec.options.stable_for, look.taken);
         let is_settled =
             |gpu: &Uuid| span.is_zero() || self.streaks.0.get(gpu).is_some_and(|&since| now >= since + span);
-        let scene = Scene { now: Moment::now(), ..look.scene() };
-        look.verdicts = policy::plan(&scene, Some((self.seat.id(), &is_settled)));
+        let input = PolicyInput { now: Moment::now(), ..look.input() };
+        look.verdicts = policy::plan(&input, Some((self.entry.id(), &is_settled)));
         let qualifying =
             self.own_verdict(look).map(|verdict| look.uuids(verdict.qualifying.iter().copied())).unwrap_or_default();
         self.streaks.0 =
@@ -156,7 +161,7 @@ impl Wait<'_> {
 
     /// `None` where one who asks for the same waits ahead of us.
     pub(super) fn own_verdict<'l>(&self, look: &'l Look) -> Option<&'l Verdict> {
-        look.verdicts.iter().find(|verdict| verdict.waiter == self.seat.id())
+        look.verdicts.iter().find(|verdict| verdict.waiter == self.entry.id())
     }
 
     pub(super) fn own_decision<'l>(&self, look: &'l Look) -> Option<&'l Decision> {

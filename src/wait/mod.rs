@@ -12,24 +12,24 @@ use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::entry::Seat;
+use self::entry::QueueEntry;
 use self::look::{Look, Streaks};
 use self::take::{Gathered, Taking};
-use self::tell::Setback;
+use self::tell::Delay;
 use crate::error::{Error, Result};
 use crate::gpu::reader::Reader;
-use crate::gpu::visible::Fence;
+use crate::gpu::visible::VisibleGpus;
 use crate::gpu::{Gpu, Snapshot};
 use crate::grant::{Id, Uuid};
 use crate::keeper::KeeperHandle;
-use crate::ledger::format::{ClaimRecord, Kind, Label};
-use crate::ledger::{Ledger, Own};
+use crate::ledger::format::{ClaimKind, ClaimRecord, Label};
+use crate::ledger::{Ledger, OwnedRecord};
 use crate::policy::Decision;
-use crate::request::{Ask, HoldMode, Ids};
+use crate::request::{HoldMode, Ids, WaitOptions};
 use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
-use crate::view::reporter::Voice;
+use crate::view::reporter::Reporter;
 
 /// How long the one look of `--no-wait` may take. A driver without persistence mode needs seconds.
 const SINGLE_LOOK: Duration = Duration::from_secs(20);
@@ -41,9 +41,9 @@ const RETRY: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(1);
 
 /// What to wait for, and what claim to make of it.
-pub struct Wish<'a> {
-    pub ask: &'a Ask,
-    pub kind: Kind,
+pub struct ClaimSpec<'a> {
+    pub options: &'a WaitOptions,
+    pub kind: ClaimKind,
     pub label: Label,
     pub arrived: Moment,
     /// The claim lasts as long as this process.
@@ -58,13 +58,13 @@ pub struct Wish<'a> {
     pub taken: Vec<Uuid>,
 }
 
-impl<'a> Wish<'a> {
+impl<'a> ClaimSpec<'a> {
     /// For a claim that lasts as long as this process.
-    pub fn new(ask: &'a Ask, kind: Kind, program: &str) -> Self {
+    pub fn new(options: &'a WaitOptions, kind: ClaimKind, program: &str) -> Self {
         Self {
-            ask,
+            options,
             kind,
-            label: Label::new(program, ask.name.as_deref()),
+            label: Label::new(program, options.name.as_deref()),
             arrived: Moment::now(),
             holder: Some(Identity::of(std::process::id())),
             span: None,
@@ -77,7 +77,7 @@ impl<'a> Wish<'a> {
     }
 
     fn needs_keeper(&self) -> bool {
-        self.hold.is_some() || self.kind == Kind::Reservation
+        self.hold.is_some() || self.kind == ClaimKind::Reservation
     }
 }
 
@@ -85,7 +85,7 @@ impl<'a> Wish<'a> {
 pub struct Granted {
     pub id: Id,
     pub keeper: Option<KeeperHandle>,
-    pub claim: Own,
+    pub claim: OwnedRecord,
     pub record: ClaimRecord,
     /// How many healthy GPUs it was chosen from.
     pub usable: usize,
@@ -110,16 +110,16 @@ impl Granted {
 }
 
 struct Wait<'a> {
-    wish: &'a Wish<'a>,
+    spec: &'a ClaimSpec<'a>,
     signals: &'a Signals,
-    voice: &'a Voice,
+    reporter: &'a Reporter,
     path: PathBuf,
     deadline: Moment,
-    seat: Seat,
+    entry: QueueEntry,
     reader: Option<Reader>,
     keeper: Option<KeeperHandle>,
     gathered: Option<Gathered>,
-    fence: Option<Fence>,
+    fence: Option<VisibleGpus>,
     /// The GPUs that we may use and that have no fault.
     usable: Vec<Uuid>,
     streaks: Streaks,
@@ -136,17 +136,17 @@ struct Wait<'a> {
     has_said_so: Cell<bool>,
 }
 
-pub fn until_granted(wish: &Wish<'_>, signals: &Signals, voice: &Voice) -> Result<Granted> {
+pub fn until_granted(spec: &ClaimSpec<'_>, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
     // First, so that the driver starts while we do the rest.
     let reader = Reader::start()?;
     let path = Ledger::path();
     let mut wait = Wait {
-        wish,
+        spec,
         signals,
-        voice,
-        deadline: wish.ask.timeout.map_or(Moment::NEVER, |timeout| wish.arrived + timeout).min(wish.latest_end),
+        reporter,
+        deadline: spec.options.timeout.map_or(Moment::NEVER, |timeout| spec.arrived + timeout).min(spec.latest_end),
         path,
-        seat: Seat::new(wish.ask, wish.label.clone(), wish.arrived),
+        entry: QueueEntry::new(spec.options, spec.label.clone(), spec.arrived),
         reader: Some(reader),
         keeper: None,
         gathered: None,
@@ -162,12 +162,12 @@ pub fn until_granted(wish: &Wish<'_>, signals: &Signals, voice: &Voice) -> Resul
         has_said_so: Cell::new(false),
     };
     let outcome = wait.run();
-    voice.clear();
-    if outcome.is_err() && wait.seat.has_waited() {
-        wait.seat.leave();
+    reporter.clear();
+    if outcome.is_err() && wait.entry.has_waited() {
+        wait.entry.leave();
         (wait.gathered, wait.keeper) = (None, None);
         if wait.reader.is_some() {
-            wait.seat.announce(&Ledger::open(&wait.path).and_then(|ledger| ledger.tickets()).unwrap_or_default());
+            wait.entry.announce(&Ledger::open(&wait.path).and_then(|ledger| ledger.tickets()).unwrap_or_default());
         }
     }
     outcome
@@ -178,25 +178,25 @@ impl Wait<'_> {
         loop {
             self.show_life();
             if let Some(holder) =
-                self.wish.holder.filter(|holder| holder.pid != std::process::id() && !holder.is_alive())
+                self.spec.holder.filter(|holder| holder.pid != std::process::id() && !holder.is_alive())
             {
                 return Err(Error::failed(format!("there is no process {}", holder.pid))
                     .hint("--pid must name one that outlasts the wait, like $$"));
             }
             let began = Moment::now();
-            let setback = match self.look()? {
+            let delay = match self.look()? {
                 Ok(look) => {
                     (self.failing_since, self.look_cost) = (None, look.taken - began);
                     match self.act(look)? {
                         Taking::Granted(granted) => return Ok(*granted),
                         Taking::Again => None,
-                        Taking::Setback(setback) => Some(setback),
+                        Taking::Delay(delay) => Some(delay),
                     }
                 }
-                Err(setback) => Some(setback),
+                Err(delay) => Some(delay),
             };
-            if let Some(setback) = setback {
-                self.suffer(setback)?;
+            if let Some(delay) = delay {
+                self.suffer(delay)?;
             }
             if self.patience().has_passed() {
                 return Err(self.give_up());
@@ -220,15 +220,15 @@ impl Wait<'_> {
         }
         self.note_closures(&look);
         // Nobody could ring us before we were filed, so we may have missed a change.
-        if !self.seat.file(&look.ledger)? || self.wish.ask.interval.is_some() {
+        if !self.entry.file(&look.ledger)? || self.spec.options.interval.is_some() {
             self.tell_reason(&look);
             self.rest(look)?;
         }
         Ok(Taking::Again)
     }
 
-    fn suffer(&mut self, setback: Setback) -> Result<()> {
-        if let Setback::Passing(error) = &setback {
+    fn suffer(&mut self, delay: Delay) -> Result<()> {
+        if let Delay::Passing(error) = &delay {
             let grace = if self.is_single_look() { RETRY * 2 } else { GRACE };
             if (*self.failing_since.get_or_insert_with(Moment::now) + grace).has_passed() {
                 return Err(error.clone());
@@ -236,29 +236,29 @@ impl Wait<'_> {
             self.reader = None;
             self.streaks.forget();
         } else if self.is_single_look() {
-            self.tell(&setback);
+            self.tell(&delay);
             return Err(self.give_up());
         } else if self.fence.is_some() {
-            self.seat.file(&Ledger::open(&self.path)?)?;
+            self.entry.file(&Ledger::open(&self.path)?)?;
         }
-        self.tell(&setback);
+        self.tell(&delay);
         self.signals.sleep(&[], Moment::after(RETRY).min(self.patience())).map(drop)
     }
 
     fn note_closures(&mut self, look: &Look) {
         match self.own_decision(look) {
             Some(Decision::Wait { closes, .. }) if !closes.is_empty() => {
-                (self.seat.waiter.record.closes, self.closed) = (look.uuids(closes.iter().copied()), Moment::now());
+                (self.entry.waiter.record.closes, self.closed) = (look.uuids(closes.iter().copied()), Moment::now());
             }
-            _ if (self.closed + LINGER + self.wish.ask.interval.unwrap_or(LINGER)).has_passed() => {
-                self.seat.waiter.record.closes.clear()
+            _ if (self.closed + LINGER + self.spec.options.interval.unwrap_or(LINGER)).has_passed() => {
+                self.entry.waiter.record.closes.clear()
             }
             _ => {}
         }
     }
 
     fn start_keeper(&mut self) -> Result<()> {
-        if self.wish.needs_keeper() && self.keeper.is_none() {
+        if self.spec.needs_keeper() && self.keeper.is_none() {
             self.keeper = Some(KeeperHandle::start(&self.usable, &self.path)?);
         }
         Ok(())
@@ -266,7 +266,7 @@ impl Wait<'_> {
 
     /// A keeper gives back what it has gathered when it hears nothing from us.
     fn show_life(&mut self) {
-        self.seat.touch();
+        self.entry.touch();
         let is_unfiled = self.gathered.as_ref().is_some_and(|gathered| !gathered.claim.is_filed());
         if is_unfiled || self.keeper.as_ref().is_some_and(KeeperHandle::has_given_up) {
             (self.keeper, self.gathered) = (None, None);
@@ -278,11 +278,11 @@ impl Wait<'_> {
     }
 
     fn is_single_look(&self) -> bool {
-        self.wish.ask.timeout == Some(Duration::ZERO)
+        self.spec.options.timeout == Some(Duration::ZERO)
     }
 
     /// Until when the driver and the ledger's lock are waited for.
     fn patience(&self) -> Moment {
-        if self.is_single_look() { self.wish.arrived + SINGLE_LOOK } else { self.deadline }
+        if self.is_single_look() { self.spec.arrived + SINGLE_LOOK } else { self.deadline }
     }
 }

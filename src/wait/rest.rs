@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::entry::Standing;
 use super::look::Look;
-use super::{Setback, Wait};
+use super::{Delay, Wait};
 use crate::error::Result;
 use crate::gpu::reader::Reader;
-use crate::ledger::wake::Ring;
+use crate::ledger::wake::Wake;
 use crate::ledger::{Ledger, Reach};
 use crate::policy::{Decision, Verdict};
 use crate::sys::process::pidfd;
@@ -24,23 +24,23 @@ const FOLLOWER_TICK: Duration = Duration::from_millis(1400);
 impl Wait<'_> {
     /// Returns when the next look is due.
     pub(super) fn rest(&mut self, mut look: Look) -> Result<()> {
-        let standing = self.seat.standing(&look.ledger, &look.entries.tickets)?;
+        let standing = self.entry.standing(&look.ledger, &look.entries.tickets)?;
         if standing.is_lead() {
-            let us = self.seat.waiter.ticket;
+            let us = self.entry.waiter.ticket;
             if look.entries.tickets.iter().any(|ticket| us.precedes(ticket)) {
-                look.ledger.regroup(&mut look.entries, &self.seat.waiter, Reach::Everyone)?;
+                look.ledger.regroup(&mut look.entries, &self.entry.waiter, Reach::Everyone)?;
                 self.judge(&mut look);
             }
             let is_ours = |verdict: &&Verdict| {
                 verdict.waiter != us.id && look.entries.lines[verdict.line].head.ticket.shares_scope(&us)
             };
             for verdict in look.verdicts.iter().filter(is_ours).filter(|verdict| has_to_act(verdict, &look)) {
-                self.seat.ring(verdict.waiter, Ring::YourTurn);
+                self.entry.ring(verdict.waiter, Wake::YourTurn);
             }
         }
         let is_settling = matches!(self.own_decision(&look), Some(Decision::Wait { is_settling: true, .. }));
-        let is_active = is_settling || self.gathered.is_some() || !self.seat.waiter.record.closes.is_empty();
-        let next_look = self.wish.ask.interval.map(|interval| look.taken + interval);
+        let is_active = is_settling || self.gathered.is_some() || !self.entry.waiter.record.closes.is_empty();
+        let next_look = self.spec.options.interval.map(|interval| look.taken + interval);
         if !standing.is_lead() && !is_active {
             self.streaks.forget();
             self.follow(look.ledger, standing)?;
@@ -55,7 +55,7 @@ impl Wait<'_> {
         while !until.min(self.deadline).has_passed() {
             self.signals.sleep(&[], until.min(self.deadline).min(Moment::after(TICK)))?;
             self.show_life();
-            self.voice.tick();
+            self.reporter.tick();
         }
         Ok(())
     }
@@ -63,7 +63,7 @@ impl Wait<'_> {
     /// Leaves the watching to the lead. Each follower checks only on the one ahead of it, which is
     /// enough: while that one lives, somebody leads.
     fn follow(&mut self, mut ledger: Ledger, mut standing: Standing) -> Result<()> {
-        let next_look = Moment::after(if self.voice.is_live() { TICK } else { FOLLOWER_TICK });
+        let next_look = Moment::after(if self.reporter.is_live() { TICK } else { FOLLOWER_TICK });
         loop {
             let (tick, watched) = if standing.is_in_front() {
                 if self.reader.is_none() {
@@ -77,29 +77,29 @@ impl Wait<'_> {
             };
             let exits: Vec<OwnedFd> =
                 standing.ahead.iter().take(watched).filter_map(|waiter| pidfd(waiter.pid?).ok()).collect();
-            let sources: Vec<BorrowedFd<'_>> = exits.iter().map(OwnedFd::as_fd).chain(self.seat.bell()).collect();
+            let sources: Vec<BorrowedFd<'_>> = exits.iter().map(OwnedFd::as_fd).chain(self.entry.bell()).collect();
             let mut was_woken = self.signals.sleep(&sources, tick.min(self.deadline))?.is_some();
-            while !was_woken && !standing.is_in_front() && !self.deadline.has_passed() && !self.voice.is_live() {
-                self.seat.touch();
-                if !ledger.was_heard_from(standing.ahead[0].ticket) || !self.seat.is_filed() {
+            while !was_woken && !standing.is_in_front() && !self.deadline.has_passed() && !self.reporter.is_live() {
+                self.entry.touch();
+                if !ledger.was_heard_from(standing.ahead[0].ticket) || !self.entry.is_filed() {
                     break;
                 }
                 was_woken = self.signals.sleep(&sources, Moment::after(HEARTBEAT).min(self.deadline))?.is_some();
             }
             self.show_life();
-            if self.seat.hear() == Some(Ring::YourTurn)
+            if self.entry.hear() == Some(Wake::YourTurn)
                 || self.deadline.has_passed()
                 || (standing.is_in_front() && next_look.has_passed())
             {
                 return Ok(());
             }
             ledger = Ledger::open(&self.path)?;
-            self.seat.file(&ledger)?;
-            standing = self.seat.standing(&ledger, &ledger.tickets()?)?;
+            self.entry.file(&ledger)?;
+            standing = self.entry.standing(&ledger, &ledger.tickets()?)?;
             if standing.is_lead() {
                 return Ok(());
             } else if !standing.is_in_front() {
-                self.tell(&Setback::Backlog(standing.backlog));
+                self.tell(&Delay::Backlog(standing.backlog));
             }
         }
     }

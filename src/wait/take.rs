@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::look::Look;
-use super::{Granted, Setback, Wait};
+use super::{Delay, Granted, Wait};
 use crate::error::Result;
-use crate::keeper::{self, KeeperHandle, Slot};
-use crate::ledger::format::{ClaimRecord, FORMAT, Kind, Share};
-use crate::ledger::{Claim, Ledger, Locking, Own};
+use crate::keeper::{self, HoldTarget, KeeperHandle};
+use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
+use crate::ledger::{Claim, Ledger, Locking, OwnedRecord};
 use crate::owners;
 use crate::policy::{Decision, Placement};
 use crate::request::HoldMode;
@@ -23,33 +23,33 @@ pub enum Taking {
     Granted(Box<Granted>),
     /// Things have changed; look again at once.
     Again,
-    Setback(Setback),
+    Delay(Delay),
 }
 
 /// What we have gathered so far.
 pub struct Gathered {
-    pub claim: Own,
+    pub claim: OwnedRecord,
     record: ClaimRecord,
 }
 
 impl Wait<'_> {
     /// What `look` tells us to claim, where that is not what we have.
-    pub(super) fn wanted(&self, look: &Look) -> Option<(Kind, Vec<Placement>)> {
+    pub(super) fn wanted(&self, look: &Look) -> Option<(ClaimKind, Vec<Placement>)> {
         let gathers = match self.own_decision(look) {
-            Some(Decision::Start { placements, .. }) => return Some((self.wish.kind, placements.clone())),
+            Some(Decision::Start { placements, .. }) => return Some((self.spec.kind, placements.clone())),
             Some(Decision::Wait { gathers, .. }) if !self.is_single_look() => &gathers[..],
             _ => &[],
         };
         let have = self.gathered.iter().flat_map(|gathered| &gathered.record.gpus).map(|share| &share.uuid);
         (!have.eq(&look.uuids(gathers.iter().map(|placement| placement.gpu))))
-            .then(|| (Kind::Gathering, gathers.to_vec()))
+            .then(|| (ClaimKind::Gathering, gathers.to_vec()))
     }
 
     pub(super) fn take(&mut self, mut look: Look) -> Result<Taking> {
         let ledger = Ledger::open(&self.path)?;
         let transaction = match ledger.lock(self.signals, self.patience().min(Moment::after(LOCK_PATIENCE)))? {
             Locking::Locked(transaction) => transaction,
-            Locking::Blocked(pid) => return Ok(Taking::Setback(Setback::LedgerBlocked(pid))),
+            Locking::Blocked(pid) => return Ok(Taking::Delay(Delay::LedgerBlocked(pid))),
             Locking::Moved => return Ok(Taking::Again),
         };
         if (look.taken + FRESH).has_passed() {
@@ -57,7 +57,7 @@ impl Wait<'_> {
         }
         // The decision was made without the lock, and stands only if no claim has changed since.
         if !are_same(&ledger.claims()?, &look.entries.claims) {
-            let mut entries = ledger.entries(Some(&self.seat.waiter))?;
+            let mut entries = ledger.entries(Some(&self.entry.waiter))?;
             credit_only_what_was_held_throughout(&mut entries.claims, &look.entries.claims);
             look.owners = owners::find(&look.snapshot, &entries.claims);
             look.entries = entries;
@@ -65,27 +65,27 @@ impl Wait<'_> {
         }
         let Some((kind, placements)) = self.wanted(&look) else { return Ok(Taking::Again) };
         let record = self.record(kind, &placements, &look);
-        let Some(claim) = transaction.claim(self.seat.id(), &record)? else { return Ok(Taking::Again) };
+        let Some(claim) = transaction.claim(self.entry.id(), &record)? else { return Ok(Taking::Again) };
         self.gathered = None;
 
-        if self.wish.needs_keeper() && !self.hold(&placements, &look)? {
-            return Ok(Taking::Setback(Setback::Outrun));
+        if self.spec.needs_keeper() && !self.hold(&placements, &look)? {
+            return Ok(Taking::Delay(Delay::Outrun));
         }
-        if kind == Kind::Gathering {
+        if kind == ClaimKind::Gathering {
             self.gathered = (!placements.is_empty()).then_some(Gathered { claim, record });
-            self.seat.announce(&look.entries.tickets);
+            self.entry.announce(&look.entries.tickets);
             return Ok(Taking::Again);
         }
-        self.seat.leave();
-        self.seat.announce(&look.entries.tickets);
-        if self.voice.is_verbose() {
+        self.entry.leave();
+        self.entry.announce(&look.entries.tickets);
+        if self.reporter.is_verbose() {
             self.explain(&look);
         }
         keeper::await_reservations(&ledger, &record, &look.entries, self.signals)?;
         let usable = self.usable.len();
-        let waited = self.has_said_so.get().then(|| Moment::now() - self.wish.arrived);
+        let waited = self.has_said_so.get().then(|| Moment::now() - self.spec.arrived);
         Ok(Taking::Granted(Box::new(Granted {
-            id: self.seat.id(),
+            id: self.entry.id(),
             claim,
             record,
             usable,
@@ -95,47 +95,48 @@ impl Wait<'_> {
         })))
     }
 
-    fn record(&self, kind: Kind, placements: &[Placement], look: &Look) -> ClaimRecord {
+    fn record(&self, kind: ClaimKind, placements: &[Placement], look: &Look) -> ClaimRecord {
         let share = |&Placement { gpu, mib, whole, parent, .. }: &Placement| Share {
             uuid: look.snapshot.gpus[gpu].uuid.clone(),
             mib,
             whole,
             parent,
         };
-        let is_final = kind != Kind::Gathering;
+        let is_final = kind != ClaimKind::Gathering;
         let granted = Moment::now();
         ClaimRecord {
             format: FORMAT,
             boot: boot_id().to_owned(),
-            holder: if is_final { self.wish.holder } else { Some(Identity::of(std::process::id())) },
-            until: self.wish.span.filter(|_| is_final).map(|span| (granted + span).min(self.wish.latest_end)),
+            holder: if is_final { self.spec.holder } else { Some(Identity::of(std::process::id())) },
+            until: self.spec.span.filter(|_| is_final).map(|span| (granted + span).min(self.spec.latest_end)),
             gpus: placements.iter().map(share).collect(),
             kind,
-            label: self.wish.label.clone(),
+            label: self.spec.label.clone(),
             granted,
             slurm_job: crate::gpu::slurm::job(),
-            hold: if is_final { self.wish.hold } else { Some(HoldMode::UntilCuda) },
-            keep_warm: self.wish.keep_warm && is_final,
+            hold: if is_final { self.spec.hold } else { Some(HoldMode::UntilCuda) },
+            keep_warm: self.spec.keep_warm && is_final,
             place: self.own_verdict(look).map(|verdict| verdict.place).unwrap_or_default(),
         }
     }
 
     /// `false` if a rival got there first.
     fn hold(&mut self, placements: &[Placement], look: &Look) -> Result<bool> {
-        let slot = |placement: &Placement| {
+        let target = |placement: &Placement| {
             let gpu = look.snapshot.gpus[placement.gpu].uuid.clone();
             let amount = if placement.whole { placement.available } else { placement.mib };
             let parent = placement.parent.and_then(|parent| look.entries.claim(parent));
-            Slot { amount: amount - parent.map_or(Mib::ZERO, |parent| kept_by(parent, &gpu, amount)), gpu }
+            HoldTarget { amount: amount - parent.map_or(Mib::ZERO, |parent| kept_by(parent, &gpu, amount)), gpu }
         };
-        let slots: Vec<Slot> = placements.iter().map(slot).collect();
+        let targets: Vec<HoldTarget> = placements.iter().map(target).collect();
         let patience = self.patience();
         // CUDA shows a process only one MIG slice, so the keeper that waited may have the wrong one.
-        let mut keeper = match self.keeper.take().filter(|keeper| slots.iter().all(|slot| keeper.reaches(&slot.gpu))) {
-            Some(keeper) => keeper,
-            None => KeeperHandle::start(&look.uuids(placements.iter().map(|placement| placement.gpu)), &self.path)?,
-        };
-        let has_taken = keeper.take(self.seat.id(), slots, self.signals, patience)?;
+        let mut keeper =
+            match self.keeper.take().filter(|keeper| targets.iter().all(|target| keeper.reaches(&target.gpu))) {
+                Some(keeper) => keeper,
+                None => KeeperHandle::start(&look.uuids(placements.iter().map(|placement| placement.gpu)), &self.path)?,
+            };
+        let has_taken = keeper.take(self.entry.id(), targets, self.signals, patience)?;
         self.keeper = Some(keeper);
         Ok(has_taken)
     }
@@ -144,9 +145,11 @@ impl Wait<'_> {
 /// How much of `amount` the keeper of the claim that we draw on looks after.
 fn kept_by(parent: &Claim, gpu: &crate::grant::Uuid, amount: Mib) -> Mib {
     match parent.share_of(gpu) {
-        Some((share, _)) if parent.record.kind == Kind::Reservation && !share.whole => share.mib,
+        Some((share, _)) if parent.record.kind == ClaimKind::Reservation && !share.whole => share.mib,
         Some((_, kept)) if kept.held > Mib::ZERO => amount,
-        _ if parent.record.kind == Kind::Reservation || parent.record.hold == Some(HoldMode::BetweenSteps) => amount,
+        _ if parent.record.kind == ClaimKind::Reservation || parent.record.hold == Some(HoldMode::BetweenSteps) => {
+            amount
+        }
         _ => Mib::ZERO,
     }
 }

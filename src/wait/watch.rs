@@ -37,7 +37,7 @@ impl Wait<'_> {
             .filter(|&(position, gpu)| gpu.fault.is_none() && is_wanted(position))
             .collect();
         let is_relevant = |claim: &&Claim| {
-            claim.id != self.seat.id() && gpus.iter().any(|(_, gpu)| claim.share_of(&gpu.uuid).is_some())
+            claim.id != self.entry.id() && gpus.iter().any(|(_, gpu)| claim.share_of(&gpu.uuid).is_some())
         };
         let claims: Vec<&Claim> = look.entries.claims.iter().filter(is_relevant).collect();
 
@@ -55,7 +55,7 @@ impl Wait<'_> {
         let expiries = claims.iter().filter_map(|claim| claim.record.until);
         let soonest = [
             Moment::after(tick.max((self.look_cost * 10).min(TICK))),
-            self.streaks.next_ripe(self.wish.ask.stable_for),
+            self.streaks.next_ripe(self.spec.options.stable_for),
         ];
         let until = expiries.chain(soonest).fold(self.deadline, Moment::min);
 
@@ -69,15 +69,15 @@ impl Wait<'_> {
             gpus.iter().filter(|&&(position, _)| hangs_on_memory(position)).map(|(_, gpu)| self.range(gpu)).collect();
         let memory = self.reader.as_ref().filter(|_| !is_restless).map(|reader| reader.watch(watches));
         let sources: Vec<BorrowedFd<'_>> =
-            exits.iter().map(|(_, exit)| exit.as_fd()).chain(memory).chain(self.seat.bell()).collect();
+            exits.iter().map(|(_, exit)| exit.as_fd()).chain(memory).chain(self.entry.bell()).collect();
         let stamp = look.ledger.stamp();
         let woken_by = loop {
             let woken_by = self.signals.sleep(&sources, until.min(Moment::after(HEARTBEAT)))?;
             // Those in other network namespaces cannot ring.
-            if woken_by.is_some() || until.has_passed() || look.ledger.stamp() != stamp || !self.seat.is_filed() {
+            if woken_by.is_some() || until.has_passed() || look.ledger.stamp() != stamp || !self.entry.is_filed() {
                 break woken_by;
             }
-            self.seat.touch();
+            self.entry.touch();
         };
         match woken_by {
             Some(source) if source < exits.len() => self.ended.push(exits[source].0),
@@ -86,7 +86,7 @@ impl Wait<'_> {
             }
             _ => {}
         }
-        self.seat.hear();
+        self.entry.hear();
         Ok(())
     }
 
@@ -95,7 +95,7 @@ impl Wait<'_> {
         let ours = look
             .verdicts
             .iter()
-            .filter(|verdict| look.entries.lines[verdict.line].head.ticket.shares_scope(&self.seat.waiter.ticket));
+            .filter(|verdict| look.entries.lines[verdict.line].head.ticket.shares_scope(&self.entry.waiter.ticket));
         ours.flat_map(|verdict| verdict.reason().each.iter().copied()).collect()
     }
 
@@ -113,7 +113,7 @@ impl Wait<'_> {
             || look.verdicts.iter().any(|verdict| keeps_gpus(&verdict.decision));
         if any(|obstacle| matches!(obstacle, Obstacle::Loaded { .. } | Obstacle::Starting(_) | Obstacle::Settling)) {
             SHORT_TICK
-        } else if is_queue_moving || self.voice.has_more_to_say() || any(|obstacle| obstacle == Obstacle::Fault) {
+        } else if is_queue_moving || self.reporter.has_more_to_say() || any(|obstacle| obstacle == Obstacle::Fault) {
             TICK
         } else {
             LONG_TICK
@@ -142,7 +142,7 @@ impl Wait<'_> {
     fn range(&self, gpu: &Gpu) -> Watch {
         // The system's own free memory never stands still.
         let noise = if gpu.memory.is_unified { Mib(256) } else { Mib::ZERO };
-        let must_see_breaks = !self.wish.ask.stable_for.is_zero();
+        let must_see_breaks = !self.spec.options.stable_for.is_zero();
         Watch {
             gpu: gpu.uuid.clone(),
             below: if must_see_breaks { gpu.memory.free - noise } else { Mib::ZERO },

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::text::escape;
 
 /// Where `execvp` looks when there is no `PATH`.
@@ -35,7 +35,7 @@ impl<'a> Command<'a> {
         let words: Vec<CString> =
             self.words.iter().map(|word| CString::new(word.as_bytes()).unwrap_or_default()).collect();
         let Err(cause) = nix::unistd::execvp(&words[0], &words);
-        let kind = if cause == Errno::ENOENT { Kind::NotFound } else { Kind::CannotRun };
+        let kind = if cause == Errno::ENOENT { ErrorKind::NotFound } else { ErrorKind::CannotRun };
         Error::new(kind, format!("cannot run '{}': {}", shown(&self.words[0]), cause.desc()))
     }
 }
@@ -56,7 +56,7 @@ fn find(program: &OsStr) -> Result<PathBuf> {
             std::env::split_paths(&search).map(|folder| folder.join(program)).filter(|path| path.is_file()).collect()
         }
     };
-    let cannot_run = |why: &str| Error::new(Kind::CannotRun, format!("cannot run '{name}': {why}"));
+    let cannot_run = |why: &str| Error::new(ErrorKind::CannotRun, format!("cannot run '{name}': {why}"));
     match places.first().map(|path| (path, path.metadata())) {
         Some((_, Ok(meta))) if meta.is_dir() => Err(cannot_run("it is a folder")),
         // An empty entry of PATH is the current folder.
@@ -68,7 +68,7 @@ fn find(program: &OsStr) -> Result<PathBuf> {
         Some((_, Err(cause))) if cause.kind() != std::io::ErrorKind::NotFound => {
             Err(cannot_run(Errno::from_raw(cause.raw_os_error().unwrap_or(0)).desc()))
         }
-        _ => Err(Error::new(Kind::NotFound, format!("command not found: '{name}'"))
+        _ => Err(Error::new(ErrorKind::NotFound, format!("command not found: '{name}'"))
             .hint(hint_for_missing(program, &name, has_folder))),
     }
 }
@@ -118,7 +118,7 @@ fn check_interpreter(script: &Path) -> Result<()> {
         "correct its first line"
     };
     Err(Error::new(
-        Kind::NotFound,
+        ErrorKind::NotFound,
         format!("cannot run '{}': its interpreter '{}' was not found", shown(script), shown(missing)),
     )
     .hint(hint))

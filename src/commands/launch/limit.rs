@@ -3,7 +3,7 @@
 use crate::commands::environment::{MEMORY_FRACTION, MEMORY_MIB, Variables, fraction};
 use crate::sys::startup::variable;
 use crate::units::Mib;
-use crate::view::reporter::Voice;
+use crate::view::reporter::Reporter;
 
 /// Left for the CUDA context and libraries' own memory, which no allocator counts.
 const OUTSIDE_ALLOCATOR: Mib = Mib::GIB;
@@ -37,7 +37,7 @@ impl Cap {
     }
 }
 
-pub fn add(variables: &mut Variables, voice: &Voice) {
+pub fn add(variables: &mut Variables, reporter: &Reporter) {
     let Some(cap) =
         variables.get(MEMORY_MIB).zip(variables.get(MEMORY_FRACTION)).and_then(|(mib, share)| Cap::within(mib, share))
     else {
@@ -64,7 +64,7 @@ pub fn add(variables: &mut Variables, voice: &Voice) {
     match std::env::var_os(TORCH_CUDA) {
         Some(own) if own.to_string_lossy().contains(TORCH_KEY) => {}
         Some(_) => {
-            voice.warn(&format!("--limit cannot cap PyTorch while {TORCH_CUDA} is set; move its options to {TORCH}"))
+            reporter.warn(&format!("--limit cannot cap PyTorch while {TORCH_CUDA} is set; move its options to {TORCH}"))
         }
         None if options.iter().any(|option| option.contains(TORCH_KEY)) => {}
         None => {

@@ -8,16 +8,16 @@ use std::ffi::OsString;
 
 use self::command::Command;
 use super::environment::Variables;
-use crate::error::{Kind, Result};
-use crate::keeper::Duty;
+use crate::error::{ErrorKind, Result};
+use crate::keeper::HoldPurpose;
 use crate::ledger::format;
-use crate::request::{Ask, HoldMode, Ids};
+use crate::request::{HoldMode, Ids, WaitOptions};
 use crate::sys::signals::Signals;
-use crate::view::reporter::Voice;
-use crate::wait::{self, Granted, Wish};
+use crate::view::reporter::Reporter;
+use crate::wait::{self, ClaimSpec, Granted};
 
 pub struct Launch {
-    pub ask: Ask,
+    pub options: WaitOptions,
     pub hold: Option<HoldMode>,
     pub limit: bool,
     pub ids: Ids,
@@ -29,16 +29,20 @@ impl Launch {
     pub fn run(self) -> Result<Infallible> {
         let command = Command::check(&self.command)?;
         let signals = Signals::catch()?;
-        let voice = Voice::new(self.ask.verbosity);
+        let reporter = Reporter::new(self.options.verbosity);
         if command.name() == "srun" {
-            voice.warn("srun overwrites CUDA_VISIBLE_DEVICES, so its tasks may not get the GPU chosen here; write `srun gpurun …`");
+            reporter.warn("srun overwrites CUDA_VISIBLE_DEVICES, so its tasks may not get the GPU chosen here; write `srun gpurun …`");
         }
-        let wish = Wish { hold: self.hold, ids: self.ids, ..Wish::new(&self.ask, format::Kind::Job, &command.name()) };
+        let spec = ClaimSpec {
+            hold: self.hold,
+            ids: self.ids,
+            ..ClaimSpec::new(&self.options, format::ClaimKind::Job, &command.name())
+        };
         // Lives until the exec, and is given back if that fails.
-        let _claim = match wait::until_granted(&wish, &signals, &voice) {
-            Ok(granted) => Some(self.prepare(granted, &signals, &voice)?),
-            Err(error) if self.fallback_cpu && matches!(error.kind, Kind::NoGpu | Kind::GaveUp) => {
-                voice.insist(&format!("running without a GPU: {}", error.message));
+        let _claim = match wait::until_granted(&spec, &signals, &reporter) {
+            Ok(granted) => Some(self.prepare(granted, &signals, &reporter)?),
+            Err(error) if self.fallback_cpu && matches!(error.kind, ErrorKind::NoGpu | ErrorKind::GaveUp) => {
+                reporter.say_always(&format!("running without a GPU: {}", error.message));
                 Variables::without_gpu().export();
                 None
             }
@@ -49,23 +53,23 @@ impl Launch {
         Err(command.exec())
     }
 
-    fn prepare(&self, mut granted: Granted, signals: &Signals, voice: &Voice) -> Result<Granted> {
+    fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
         let mut variables = Variables::for_grant(&granted, self.ids, true, signals)?;
         if self.limit {
-            limit::add(&mut variables, voice);
+            limit::add(&mut variables, reporter);
         }
         if let (Some(mut keeper), Some(mode)) = (granted.keeper.take(), self.hold) {
             if granted.gpus().iter().any(|gpu| gpu.processes.is_none()) && mode != HoldMode::UntilExec {
-                voice.warn("this driver does not list processes, so the hold ends as the command starts");
+                reporter.warn("this driver does not list processes, so the hold ends as the command starts");
             }
-            if !keeper.guard(Duty::Job(mode), signals)? {
-                voice.warn("the keeper has ended, so the command starts without a hold");
+            if !keeper.guard(HoldPurpose::Job(mode), signals)? {
+                reporter.warn("the keeper has ended, so the command starts without a hold");
             }
             keeper.let_go();
         }
-        voice.say(&granted.describe("using"));
+        reporter.say(&granted.describe("using"));
         variables.export();
-        granted.claim.bequeath();
+        granted.claim.keep_across_exec();
         Ok(granted)
     }
 }

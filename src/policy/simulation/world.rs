@@ -10,7 +10,7 @@ use crate::grant::{Id, Uuid};
 use crate::ledger::format::{ClaimRecord, Place, Share, Ticket, Turn, WaiterRecord};
 use crate::ledger::{Claim, Entries, Line, Waiter};
 use crate::owners::Owners;
-use crate::policy::{Decision, Placement, Scene, Verdict, plan};
+use crate::policy::{Decision, Placement, PolicyInput, Verdict, plan};
 use crate::request::{Count, Request, Size};
 use crate::units::{Mib, Moment};
 
@@ -118,7 +118,7 @@ impl World {
             turns: self.turns.clone(),
             tickets: Vec::new(),
         };
-        plan(&Scene { snapshot: &snapshot, entries: &entries, owners: &owners, now: self.now }, None)
+        plan(&PolicyInput { snapshot: &snapshot, entries: &entries, owners: &owners, now: self.now }, None)
     }
 
     /// Starts any one of the waiters whose turn it is, as a race between their processes would.
