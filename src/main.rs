@@ -13,6 +13,7 @@ mod policy;
 mod request;
 mod sys;
 mod text;
+mod timing;
 mod units;
 mod view;
 mod wait;

@@ -6,6 +6,7 @@ mod claims;
 mod completions;
 mod formats;
 mod hold;
+mod layers;
 mod ledger;
 mod limit;
 mod machines;

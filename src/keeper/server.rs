@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use itertools::Itertools;
 
@@ -20,10 +19,8 @@ use crate::ledger::Ledger;
 use crate::sys::helper::{self, Channel, Reply};
 use crate::sys::process::Identity;
 use crate::sys::startup::set_variable;
+use crate::timing::KEEPER_SILENCE;
 use crate::units::{Mib, Moment};
-
-/// A waiter that is silent for this long is suspended, and loses what it has gathered.
-const SILENCE: Duration = Duration::from_secs(4);
 
 struct Keeper {
     cuda: &'static Cuda,
@@ -42,7 +39,7 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
     };
     channel.send(&KeeperReply::Ready(keeper.devices.clone()));
     loop {
-        match channel.listen(if keeper.held.is_empty() { Moment::NEVER } else { Moment::after(SILENCE) }) {
+        match channel.listen(if keeper.held.is_empty() { Moment::NEVER } else { Moment::after(KEEPER_SILENCE) }) {
             Reply::Got(KeeperRequest::Ping) => {}
             Reply::Got(KeeperRequest::Take { claim, targets }) => {
                 channel.send(&keeper.take(claim, &targets).map_or_else(KeeperReply::Failed, KeeperReply::Taken))

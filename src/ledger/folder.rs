@@ -17,13 +17,12 @@ use serde::de::DeserializeOwned;
 use super::locked;
 use crate::error::{Error, Result};
 use crate::sys::process::our_uid;
+use crate::timing::SUSPENDED_AFTER;
 
 /// A larger file is no record.
 const LARGEST_RECORD: u64 = 64 * 1024;
 /// Past this, a look would take too long; and no entry can be skipped, as it may be a claim.
 const MOST_ENTRIES: usize = 100_000;
-/// A waiter that has not touched its record for this long is suspended.
-const SILENCE: Duration = Duration::from_millis(3500);
 
 /// Never follows a link, and never waits for a FIFO's other end.
 pub const CAREFULLY: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
@@ -201,7 +200,7 @@ impl Entry {
 /// Either way, since the date may be set back.
 fn is_recent(seconds: i64, nanos: i64) -> bool {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    u64::try_from(seconds).is_ok_and(|seconds| now.abs_diff(Duration::new(seconds, nanos as u32)) < SILENCE)
+    u64::try_from(seconds).is_ok_and(|seconds| now.abs_diff(Duration::new(seconds, nanos as u32)) < SUSPENDED_AFTER)
 }
 
 /// Whether `path` still leads to `file`. It does not once the folder has been deleted or moved.

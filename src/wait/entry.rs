@@ -1,7 +1,7 @@
-//! Our seat in the queue: the record, the signs of life, and who sits ahead of us.
+//! Our entry in the queue: the record, the signs of life, and who is ahead of us.
 //!
 //! Within a scope only the first waiter, the lead, watches the driver. It plans for everyone and
-//! rings whoever has to act. The next few keep the driver open so as to start at once, and the rest
+//! wakes whoever has to act. The next few keep the driver open so as to start at once, and the rest
 //! sleep without it.
 
 use std::collections::HashMap;
@@ -49,7 +49,7 @@ impl Standing {
 pub struct QueueEntry {
     pub waiter: Waiter,
     filed: Option<(OwnedRecord, Ticket, WaiterRecord)>,
-    bell: Option<WakeSocket>,
+    socket: Option<WakeSocket>,
     stable_for: Duration,
     /// What sets our scope apart, other than the GPUs that we see.
     setting: u64,
@@ -59,9 +59,9 @@ pub struct QueueEntry {
 impl QueueEntry {
     pub fn new(options: &WaitOptions, label: Label, arrived: Moment) -> Self {
         let id = Id::random();
-        let bell = WakeSocket::bind(id);
-        // Without a bell nobody can wake us, so we form a scope of our own and lead it.
-        let loner = bell.is_none().then_some(id);
+        let socket = WakeSocket::bind(id);
+        // Without a socket nobody can wake us, so we form a scope of our own and lead it.
+        let loner = socket.is_none().then_some(id);
         // A lead reads the load only if it needs it, and looks no more often than its own interval.
         let habits = (options.request.max_util.is_some(), options.interval);
         let setting =
@@ -77,7 +77,7 @@ impl QueueEntry {
         Self {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
             filed: None,
-            bell,
+            socket,
             stable_for: options.stable_for,
             setting,
             front: SPARE,
@@ -136,16 +136,16 @@ impl QueueEntry {
         Ok(Standing { ahead, backlog: earlier().count(), front: self.front })
     }
 
-    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.bell.as_ref().map(WakeSocket::as_fd)
+    pub fn wake_socket(&self) -> Option<BorrowedFd<'_>> {
+        self.socket.as_ref().map(WakeSocket::as_fd)
     }
 
-    pub fn hear(&self) -> Option<Wake> {
-        self.bell.as_ref()?.receive()
+    pub fn receive(&self) -> Option<Wake> {
+        self.socket.as_ref()?.receive()
     }
 
-    pub fn ring(&self, waiter: Id, ring: Wake) -> bool {
-        self.bell.as_ref().is_some_and(|bell| bell.send(waiter, ring))
+    pub fn wake(&self, waiter: Id, wake: Wake) -> bool {
+        self.socket.as_ref().is_some_and(|socket| socket.send(waiter, wake))
     }
 
     /// Tells every scope's lead, and the front of our own, that the ledger has changed.
@@ -157,7 +157,7 @@ impl QueueEntry {
         for ticket in tickets.iter().filter(|ticket| ticket.id != us.id) {
             let (answered, silent) = tally.entry((ticket.user, ticket.scope)).or_default();
             if *answered < if ticket.shares_scope(&us) { self.front } else { 1 } && *silent < SILENT {
-                *if self.ring(ticket.id, Wake::QueueChanged) { answered } else { silent } += 1;
+                *if self.wake(ticket.id, Wake::QueueChanged) { answered } else { silent } += 1;
             }
         }
     }

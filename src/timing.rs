@@ -1,0 +1,43 @@
+//! The timings that depend on each other. The compiler checks how.
+
+use std::time::Duration;
+
+/// How often a sleeping waiter touches its record, to show that it is not suspended.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// A waiter that has not touched its record for this long is suspended. Ledger format 1 fixes this.
+pub const SUSPENDED_AFTER: Duration = Duration::from_millis(3500);
+/// How often the waiter next to the one that watches the driver checks on it.
+pub const RELIEF_TICK: Duration = Duration::from_millis(1400);
+/// A keeper that hears nothing from its waiter for this long releases what was gathered.
+pub const KEEPER_SILENCE: Duration = Duration::from_secs(4);
+/// The longest that a free GPU is kept for a waiter that does not take it.
+const LONGEST_STALL: Duration = Duration::from_secs(5);
+
+/// The time between looks where an exit or the load has to be polled for.
+pub const SHORT_TICK: Duration = Duration::from_millis(100);
+/// The usual time between looks, for what no event announces.
+pub const TICK: Duration = Duration::from_secs(1);
+/// The time between looks where events announce everything that we know to wait for.
+pub const LONG_TICK: Duration = Duration::from_secs(8);
+/// A closure outlasts its cause by this much. The children of a killed job look like strangers for
+/// a moment, and a new generation of overtakers must not slip in then.
+pub const CLOSURE_LINGER: Duration = Duration::from_secs(2);
+
+/// No claim is made on a snapshot older than this: we may have been stopped since.
+pub const FRESH: Duration = Duration::from_millis(500);
+
+const fn is_within(parts: &[Duration], limit: Duration) -> bool {
+    match parts {
+        [] => true,
+        [first, rest @ ..] => first.as_nanos() <= limit.as_nanos() && is_within(rest, limit.saturating_sub(*first)),
+    }
+}
+
+// A waiter whose heartbeat comes a whole tick late still counts as awake.
+const _: () = assert!(is_within(&[HEARTBEAT, TICK], SUSPENDED_AFTER));
+// A gathering claim stops counting before its memory is released, so nothing that counts is missing.
+const _: () = assert!(is_within(&[SUSPENDED_AFTER], KEEPER_SILENCE));
+// A suspended waiter is relieved of watching the driver in time.
+const _: () = assert!(is_within(&[SUSPENDED_AFTER, RELIEF_TICK], LONGEST_STALL));
+// A waiter that has closed GPUs looks every tick, so one doubtful look does not open them.
+const _: () = assert!(is_within(&[TICK, TICK], CLOSURE_LINGER));

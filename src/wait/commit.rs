@@ -1,0 +1,124 @@
+//! Turns a decision into a claim, under the ledger's lock.
+
+use std::time::Duration;
+
+use super::context::Context;
+use super::decide::Decider;
+use super::delay::{Attempt, Delay};
+use super::holding::{Gathered, Holding};
+use super::look::Look;
+use super::spec::ClaimSpec;
+use crate::gpu::slurm;
+use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
+use crate::ledger::{Claim, Ledger, Locking, OwnedRecord, Waiter};
+use crate::owners;
+use crate::policy::{Decision, Placement};
+use crate::request::HoldMode;
+use crate::sys::process::{Identity, boot_id};
+use crate::timing::FRESH;
+use crate::units::{Mib, Moment};
+
+/// How long to try for the lock before saying who has it.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub enum Commit {
+    Claimed(OwnedRecord, Box<ClaimRecord>),
+    /// We hold more or fewer GPUs than before, and wait for the rest.
+    Gathered,
+    /// Things have changed since the look.
+    Outdated,
+}
+
+/// What `look` tells us to claim, where that is not what we have.
+pub fn wanted(spec: &ClaimSpec<'_>, look: &Look, holding: &Holding<'_>) -> Option<(ClaimKind, Vec<Placement>)> {
+    let gathers = match look.own_decision() {
+        Some(Decision::Start { placements, .. }) => return Some((spec.kind, placements.clone())),
+        Some(Decision::Wait { gathers, .. }) if !spec.is_single_look() => &gathers[..],
+        _ => &[],
+    };
+    let have = holding.gathered.iter().flat_map(|gathered| &gathered.gpus).map(|share| &share.uuid);
+    (!have.eq(&look.uuids(gathers.iter().map(|placement| placement.gpu))))
+        .then(|| (ClaimKind::Gathering, gathers.to_vec()))
+}
+
+pub fn commit(
+    cx: Context<'_>,
+    look: &mut Look,
+    us: &Waiter,
+    decider: &mut Decider,
+    holding: &mut Holding<'_>,
+) -> Attempt<Commit> {
+    let ledger = Ledger::open(cx.ledger_path)?;
+    let transaction = match ledger.lock(cx.signals, cx.spec.patience().min(Moment::after(LOCK_PATIENCE)))? {
+        Locking::Locked(transaction) => transaction,
+        Locking::Blocked(pid) => return Err(Delay::LedgerBlocked(pid).into()),
+        Locking::Moved => return Ok(Commit::Outdated),
+    };
+    if (look.taken + FRESH).has_passed() {
+        return Ok(Commit::Outdated);
+    }
+    // The decision was made without the lock, and stands only if no claim has changed since.
+    if !are_same(&ledger.claims()?, &look.entries.claims) {
+        let mut entries = ledger.entries(Some(us))?;
+        credit_only_what_was_held_throughout(&mut entries.claims, &look.entries.claims);
+        look.owners = owners::find(&look.snapshot, &entries.claims);
+        look.entries = entries;
+        decider.decide(look);
+    }
+    let Some((kind, placements)) = wanted(cx.spec, look, holding) else { return Ok(Commit::Outdated) };
+    let record = record(cx.spec, kind, &placements, look);
+    let Some(claim) = transaction.claim(look.us, &record)? else { return Ok(Commit::Outdated) };
+    holding.gathered = None;
+
+    if !holding.hold(&placements, look)? {
+        return Err(Delay::Outrun.into());
+    }
+    if kind != ClaimKind::Gathering {
+        return Ok(Commit::Claimed(claim, Box::new(record)));
+    }
+    holding.gathered = (!placements.is_empty()).then_some(Gathered { claim, gpus: record.gpus });
+    Ok(Commit::Gathered)
+}
+
+fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look: &Look) -> ClaimRecord {
+    let share = |&Placement { gpu, mib, whole, parent, .. }: &Placement| Share {
+        uuid: look.snapshot.gpus[gpu].uuid.clone(),
+        mib,
+        whole,
+        parent,
+    };
+    let is_final = kind != ClaimKind::Gathering;
+    let granted = Moment::now();
+    ClaimRecord {
+        format: FORMAT,
+        boot: boot_id().to_owned(),
+        holder: if is_final { spec.holder } else { Some(Identity::of(std::process::id())) },
+        until: spec.span.filter(|_| is_final).map(|span| (granted + span).min(spec.latest_end)),
+        gpus: placements.iter().map(share).collect(),
+        kind,
+        label: spec.label.clone(),
+        granted,
+        slurm_job: slurm::job(),
+        hold: if is_final { spec.hold } else { Some(HoldMode::UntilCuda) },
+        keep_warm: spec.keep_warm && is_final,
+        place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
+    }
+}
+
+fn are_same(now: &[Claim], then: &[Claim]) -> bool {
+    let essence =
+        |claim: &Claim| (claim.id, claim.record.granted, claim.kept.iter().map(|kept| kept.held).collect::<Vec<Mib>>());
+    now.iter().map(essence).eq(then.iter().map(essence))
+}
+
+/// The snapshot lies between the two readings, and may not show memory that only one of them has as held.
+fn credit_only_what_was_held_throughout(now: &mut [Claim], then: &[Claim]) {
+    for claim in now {
+        let earlier = then.iter().find(|earlier| earlier.id == claim.id);
+        for (share, kept) in claim.record.gpus.iter().zip(&mut claim.kept) {
+            kept.held = kept.held.min(
+                earlier.and_then(|earlier| earlier.share_of(&share.uuid)).map_or(Mib::ZERO, |(_, kept)| kept.held),
+            );
+        }
+    }
+}

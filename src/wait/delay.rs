@@ -1,0 +1,43 @@
+//! Causes of waiting that are not the policy's.
+
+use crate::error::Error;
+use crate::gpu::nvidia::nvml::DriverFailure;
+
+pub enum Delay {
+    DriverSilent,
+    /// Retried for a while, then final.
+    Passing(Error),
+    LedgerBlocked(Option<u32>),
+    /// Another program took the memory before our keeper could.
+    Outrun,
+    Backlog(usize),
+}
+
+/// Why a step of the wait stopped short.
+pub enum Interruption {
+    Delayed(Delay),
+    Failed(Error),
+}
+
+pub type Attempt<T> = Result<T, Interruption>;
+
+impl From<Delay> for Interruption {
+    fn from(delay: Delay) -> Self {
+        Self::Delayed(delay)
+    }
+}
+
+impl From<Error> for Interruption {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<DriverFailure> for Interruption {
+    fn from(failure: DriverFailure) -> Self {
+        match failure {
+            DriverFailure::Passing(_) => Self::Delayed(Delay::Passing(failure.into())),
+            _ => Self::Failed(failure.into()),
+        }
+    }
+}

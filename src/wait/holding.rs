@@ -1,0 +1,87 @@
+//! The keeper of a waiter that holds memory, and the GPUs that it has gathered so far.
+
+use super::context::Context;
+use super::look::Look;
+use crate::error::Result;
+use crate::grant::Uuid;
+use crate::keeper::{HoldTarget, KeeperHandle};
+use crate::ledger::format::{ClaimKind, Share};
+use crate::ledger::{Claim, OwnedRecord};
+use crate::policy::Placement;
+use crate::request::HoldMode;
+use crate::units::Mib;
+
+pub struct Gathered {
+    pub claim: OwnedRecord,
+    pub gpus: Vec<Share>,
+}
+
+pub struct Holding<'a> {
+    cx: Context<'a>,
+    pub keeper: Option<KeeperHandle>,
+    pub gathered: Option<Gathered>,
+}
+
+impl<'a> Holding<'a> {
+    pub fn new(cx: Context<'a>) -> Self {
+        Self { cx, keeper: None, gathered: None }
+    }
+
+    /// Starts the keeper, if we need one and have none.
+    pub fn start_keeper(&mut self, gpus: &[Uuid]) -> Result<()> {
+        if self.cx.spec.needs_keeper() && self.keeper.is_none() {
+            self.keeper = Some(KeeperHandle::start(gpus, self.cx.ledger_path)?);
+        }
+        Ok(())
+    }
+
+    /// A libcuda that cannot be used must fail now, not after the wait.
+    pub fn prepare(&mut self, look: &Look) -> Result<()> {
+        self.start_keeper(&look.usable())?;
+        self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.ready(self.cx.signals, self.cx.spec.patience()))
+    }
+
+    /// A keeper gives back what it has gathered when it hears nothing from us.
+    pub fn heartbeat(&mut self) {
+        let is_unfiled = self.gathered.as_ref().is_some_and(|gathered| !gathered.claim.is_filed());
+        if is_unfiled || self.keeper.as_ref().is_some_and(KeeperHandle::has_given_up) {
+            self.release();
+        }
+        if let (Some(keeper), Some(gathered)) = (&self.keeper, &self.gathered) {
+            keeper.ping();
+            gathered.claim.touch();
+        }
+    }
+
+    pub fn release(&mut self) {
+        (self.gathered, self.keeper) = (None, None);
+    }
+
+    /// Has the keeper hold `placements`, which are claimed already. `false` if a rival got there first.
+    pub fn hold(&mut self, placements: &[Placement], look: &Look) -> Result<bool> {
+        let target = |placement: &Placement| {
+            let gpu = look.snapshot.gpus[placement.gpu].uuid.clone();
+            let amount = if placement.whole { placement.available } else { placement.mib };
+            let parent = placement.parent.and_then(|parent| look.entries.claim(parent));
+            HoldTarget { amount: amount - parent.map_or(Mib::ZERO, |parent| kept_by(parent, &gpu, amount)), gpu }
+        };
+        let targets: Vec<HoldTarget> = placements.iter().map(target).collect();
+        // CUDA shows a process only one MIG slice, so the keeper that waited may have the wrong one.
+        self.keeper.take_if(|keeper| !targets.iter().all(|target| keeper.reaches(&target.gpu)));
+        self.start_keeper(&look.uuids(placements.iter().map(|placement| placement.gpu)))?;
+        let Context { signals, spec, .. } = self.cx;
+        self.keeper.as_mut().map_or(Ok(true), |keeper| keeper.take(look.us, targets, signals, spec.patience()))
+    }
+}
+
+/// How much of `amount` the keeper of the claim that we draw on looks after.
+fn kept_by(parent: &Claim, gpu: &Uuid, amount: Mib) -> Mib {
+    match parent.share_of(gpu) {
+        Some((share, _)) if parent.record.kind == ClaimKind::Reservation && !share.whole => share.mib,
+        Some((_, kept)) if kept.held > Mib::ZERO => amount,
+        _ if parent.record.kind == ClaimKind::Reservation || parent.record.hold == Some(HoldMode::BetweenSteps) => {
+            amount
+        }
+        _ => Mib::ZERO,
+    }
+}

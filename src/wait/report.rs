@@ -1,0 +1,94 @@
+//! Keeps the user told why we wait.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use super::delay::Delay;
+use super::look::Look;
+use super::spec::ClaimSpec;
+use crate::error::{Error, ErrorKind};
+use crate::ledger::format::Ticket;
+use crate::policy::{self, Decision, order};
+use crate::sys::signals::Signals;
+use crate::units::{Moment, format_duration};
+use crate::view::names::Names;
+use crate::view::reason::{Explainer, WaitMessage};
+use crate::view::reporter::Reporter;
+
+pub struct Progress<'a> {
+    spec: &'a ClaimSpec<'a>,
+    reporter: &'a Reporter,
+    names: Names<'a>,
+    /// Why we wait, for the message on giving up.
+    reason: RefCell<Option<String>>,
+}
+
+impl<'a> Progress<'a> {
+    pub fn new(spec: &'a ClaimSpec<'a>, signals: &'a Signals, reporter: &'a Reporter) -> Self {
+        Self { spec, reporter, names: Names::new(signals), reason: RefCell::default() }
+    }
+
+    pub fn report_delay(&self, delay: &Delay) {
+        let text = match delay {
+            Delay::DriverSilent => "the NVIDIA driver does not answer".to_owned(),
+            Delay::Passing(error) => format!("{}; trying again", error.message),
+            Delay::LedgerBlocked(Some(pid)) => {
+                format!("the ledger is locked by {}, which may be stopped", self.names.process(*pid))
+            }
+            Delay::LedgerBlocked(None) => "the ledger is locked by a process in another PID namespace".to_owned(),
+            Delay::Outrun => "another program took the memory before it could be held".to_owned(),
+            Delay::Backlog(ahead) => format!("behind {ahead} earlier requests of yours"),
+        };
+        self.say(WaitMessage::new(text, std::mem::discriminant(delay)), || None);
+    }
+
+    pub fn report_reason(&self, look: &Look, us: Ticket) {
+        let Some(verdict) = policy::verdict_for(&look.verdicts, &look.entries, us.id) else { return };
+        let message = Explainer { input: &look.input(), names: &self.names }.message(verdict, us.id);
+        let place = || {
+            let queue = order::rotation(&look.entries);
+            let later = look.entries.tickets.iter().filter(|ticket| us.precedes(ticket)).count();
+            Some((queue.iter().position(|ticket| ticket.id == us.id)? + 1, queue.len() + later))
+        };
+        if self.say(message, place) || self.spec.is_single_look() {
+            self.report_each_gpu(look);
+        }
+    }
+
+    /// Returns whether this is news.
+    fn say(&self, message: WaitMessage, place: impl FnOnce() -> Option<(usize, usize)>) -> bool {
+        let is_news = !self.spec.is_single_look() && self.reporter.waiting(self.spec.arrived, &message, place);
+        self.reason.replace(Some(message.text));
+        is_news
+    }
+
+    /// Under `--verbose`, a line for each GPU.
+    pub fn report_each_gpu(&self, look: &Look) {
+        let verdict = policy::verdict_for(&look.verdicts, &look.entries, look.us);
+        let Some(verdict) = verdict.filter(|_| self.reporter.is_verbose()) else { return };
+        let explainer = Explainer { input: &look.input(), names: &self.names };
+        let taken = match look.own_decision() {
+            Some(Decision::Start { placements, .. }) => &placements[..],
+            _ => &[],
+        };
+        for (gpu, bar) in look.bars.iter().enumerate() {
+            self.reporter.say(&explainer.outcome(gpu, bar.as_deref(), verdict.reason(), taken));
+        }
+    }
+
+    /// `None` if there was never a reason to wait.
+    pub fn waited(&self) -> Option<Duration> {
+        self.reason.borrow().as_ref().map(|_| Moment::now() - self.spec.arrived)
+    }
+
+    pub fn give_up(&self) -> Error {
+        let reason = self.reason.borrow();
+        let reason = reason.as_deref().unwrap_or("there was no time to look");
+        let waited = self.spec.deadline().min(Moment::now()) - self.spec.arrived;
+        let message = match self.spec.is_single_look() {
+            true => format!("cannot start now: {reason}"),
+            false => format!("gave up after {}: {reason}", format_duration(waited)),
+        };
+        Error::new(ErrorKind::GaveUp, message).hint("`gpurun status` shows who has the GPUs and who waits")
+    }
+}

@@ -1,0 +1,76 @@
+//! What a wait is for.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::grant::Uuid;
+use crate::ledger::format::{ClaimKind, Label};
+use crate::request::{HoldMode, Ids, WaitOptions};
+use crate::sys::process::Identity;
+use crate::units::Moment;
+
+/// How long the one look of `--no-wait` may take. A driver without persistence mode needs seconds.
+const SINGLE_LOOK: Duration = Duration::from_secs(20);
+
+/// What to wait for, and what claim to make of it.
+pub struct ClaimSpec<'a> {
+    pub options: &'a WaitOptions,
+    pub kind: ClaimKind,
+    pub label: Label,
+    pub arrived: Moment,
+    /// The claim lasts as long as this process.
+    pub holder: Option<Identity>,
+    /// The claim lasts this long, but not past `latest_end`.
+    pub span: Option<Duration>,
+    pub latest_end: Moment,
+    pub hold: Option<HoldMode>,
+    pub keep_warm: bool,
+    pub ids: Ids,
+    /// GPUs that an earlier request of ours has got.
+    pub taken: Vec<Uuid>,
+}
+
+impl<'a> ClaimSpec<'a> {
+    /// For a claim that lasts as long as this process.
+    pub fn new(options: &'a WaitOptions, kind: ClaimKind, program: &str) -> Self {
+        Self {
+            options,
+            kind,
+            label: Label::new(program, options.name.as_deref()),
+            arrived: Moment::now(),
+            holder: Some(Identity::of(std::process::id())),
+            span: None,
+            latest_end: Moment::NEVER,
+            hold: None,
+            keep_warm: false,
+            ids: Ids::Auto,
+            taken: Vec::new(),
+        }
+    }
+
+    pub(super) fn needs_keeper(&self) -> bool {
+        self.hold.is_some() || self.kind == ClaimKind::Reservation
+    }
+
+    pub(super) fn is_single_look(&self) -> bool {
+        self.options.timeout == Some(Duration::ZERO)
+    }
+
+    pub(super) fn deadline(&self) -> Moment {
+        self.options.timeout.map_or(Moment::NEVER, |timeout| self.arrived + timeout).min(self.latest_end)
+    }
+
+    /// Until when the driver and the ledger's lock are waited for.
+    pub(super) fn patience(&self) -> Moment {
+        if self.is_single_look() { self.arrived + SINGLE_LOOK } else { self.deadline() }
+    }
+
+    /// Fails if the claim is for another process, and that has ended.
+    pub(super) fn check_holder(&self) -> Result<()> {
+        match self.holder.filter(|holder| holder.pid != std::process::id() && !holder.is_alive()) {
+            Some(holder) => Err(Error::failed(format!("there is no process {}", holder.pid))
+                .hint("--pid must name one that outlasts the wait, like $$")),
+            None => Ok(()),
+        }
+    }
+}
