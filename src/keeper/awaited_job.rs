@@ -6,7 +6,8 @@ use crate::grant::Id;
 use crate::ledger::Claim;
 use crate::owners;
 use crate::request::HoldMode;
-use crate::sys::process::{self, lineage, our_uid};
+use crate::sys::process::{self, lineage};
+use crate::sys::user::our_uid;
 use crate::units::Mib;
 
 /// Growth of memory that no listed process explains, from which a hidden one is assumed.

@@ -11,7 +11,7 @@ use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
 use crate::ledger::{Claim, Ledger};
 use crate::request::HoldMode;
-use crate::sys::process::our_uid;
+use crate::sys::user::our_uid;
 use crate::units::{Mib, Moment};
 
 const WARM_EVERY: Duration = Duration::from_millis(500);

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::locked;
 use crate::error::{Error, Result};
-use crate::sys::process::our_uid;
+use crate::sys::user::{self, local_uid, our_uid};
 use crate::timing::SUSPENDED_AFTER;
 
 /// A larger file is no record.
@@ -125,7 +125,7 @@ impl Folder {
     /// Whether the sticky bit lets us delete a file of `owner`'s.
     pub fn may_remove(&self, owner: u32) -> bool {
         let us = our_uid();
-        us == owner || us == 0 || fstat(self).is_ok_and(|folder| folder.st_uid == us)
+        us == owner || us == 0 || fstat(self).is_ok_and(|folder| folder.st_uid == local_uid())
     }
 
     /// Removes a dead entry where we may, unless a live record has taken its name since it was opened.
@@ -183,7 +183,12 @@ pub struct Entry {
 
 impl Entry {
     pub fn owner(&self) -> u32 {
-        self.meta.uid()
+        user::from_local(self.meta.uid()).unwrap_or(self.meta.uid())
+    }
+
+    /// Inside a user namespace the owners of other users' files cannot be told, so their word is taken.
+    pub fn may_be_owned_by(&self, user: u32) -> bool {
+        user::from_local(self.meta.uid()).map_or(user != our_uid(), |owner| owner == user)
     }
 
     pub fn was_touched_lately(&self) -> bool {

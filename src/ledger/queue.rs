@@ -58,8 +58,9 @@ pub fn waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {
 }
 
 fn living(ticket: Ticket, entry: &Entry, locker: Holder) -> Option<Waiter> {
-    let mut record =
-        entry.record::<WaiterRecord>().filter(|record| entry.owner() == ticket.user && record.boot == boot_id())?;
+    let mut record = entry
+        .record::<WaiterRecord>()
+        .filter(|record| entry.may_be_owned_by(ticket.user) && record.boot == boot_id())?;
     // A later format may ask for things that this version would misjudge.
     record.request.take_if(|_| record.format > FORMAT);
     Some(Waiter { ticket, pid: locker.pid, record, is_suspended: !entry.was_touched_lately() })

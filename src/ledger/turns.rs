@@ -8,7 +8,8 @@ use nix::sys::stat::Mode;
 
 use super::folder::{CAREFULLY, Folder, unmasked};
 use super::format::{ClaimRecord, FORMAT, Turn, TurnsRecord};
-use crate::sys::process::{boot_id, our_uid};
+use crate::sys::process::boot_id;
+use crate::sys::user::{local_uid, our_uid};
 
 /// More than one, so that a grant to an overtaker does not hide the last one made in order.
 const KEPT_PER_GPU: usize = 3;
@@ -18,7 +19,7 @@ fn file(user: u32) -> String {
 }
 
 pub fn read(folder: &Folder, user: u32) -> Vec<Turn> {
-    let entry = folder.entry(&file(user)).ok().flatten().filter(|entry| entry.owner() == user);
+    let entry = folder.entry(&file(user)).ok().flatten().filter(|entry| entry.may_be_owned_by(user));
     let record = entry.and_then(|entry| entry.record::<TurnsRecord>());
     record.filter(|record| record.boot == boot_id()).map_or_else(Vec::new, |record| record.turns)
 }
@@ -48,7 +49,9 @@ pub fn add(folder: &Folder, claim: &ClaimRecord) {
         return;
     };
     // A second link would mean that someone has put another of our files under this name.
-    if let Some(meta) = file.metadata().ok().filter(|meta| meta.is_file() && meta.uid() == user && meta.nlink() == 1) {
+    if let Some(meta) =
+        file.metadata().ok().filter(|meta| meta.is_file() && meta.uid() == local_uid() && meta.nlink() == 1)
+    {
         // Written in place and padded: replacing or truncating a file makes ext4 flush it.
         content.resize(content.len().max(meta.len().min(1 << 16) as usize), b' ');
         let _ = file.write_all_at(&content, 0);

@@ -5,3 +5,4 @@ pub mod lock;
 pub mod process;
 pub mod signals;
 pub mod startup;
+pub mod user;

@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::signals::first_ready;
+use super::user;
 use crate::units::Moment;
 
 /// The kernel's fixed inode number for the machine's first PID namespace.
@@ -99,10 +100,6 @@ pub fn boot_id() -> &'static str {
     BOOT.get_or_init(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned())
 }
 
-pub fn our_uid() -> u32 {
-    nix::unistd::geteuid().as_raw()
-}
-
 fn read(pid: u32, file: &str, most: u64) -> Option<Vec<u8>> {
     // After `unshare --pid` without a new /proc, the numbers there are another namespace's.
     static PROC_IS_OURS: OnceLock<bool> = OnceLock::new();
@@ -164,7 +161,8 @@ pub fn owner(pid: u32) -> Option<Owner> {
     let content = read(pid, "status", 1 << 16)?;
     let text = String::from_utf8_lossy(&content);
     let values = |key: &str| text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("").split_whitespace();
-    Some(Owner { uid: values("Uid:").next()?.parse().ok()?, in_container: values("NSpid:").count() > 1 })
+    let uid = values("Uid:").next()?.parse().ok()?;
+    Some(Owner { uid: user::from_local(uid).unwrap_or(uid), in_container: values("NSpid:").count() > 1 })
 }
 
 /// A variable that the process was started with. Readable for our own user's processes only.

@@ -12,8 +12,8 @@ use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
 use crate::policy::never::{self, Never};
 use crate::request::Ids;
-use crate::sys::process::our_uid;
 use crate::sys::startup::variable;
+use crate::sys::user::our_uid;
 use crate::view;
 
 pub struct Bounds {

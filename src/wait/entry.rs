@@ -16,7 +16,8 @@ use crate::ledger::format::{FORMAT, Label, Ticket, WaiterRecord};
 use crate::ledger::wake::{Wake, WakeSocket};
 use crate::ledger::{Ledger, OwnedRecord, Waiter};
 use crate::request::WaitOptions;
-use crate::sys::process::{boot_id, namespace, our_uid};
+use crate::sys::process::{boot_id, namespace};
+use crate::sys::user::our_uid;
 use crate::units::Moment;
 
 /// How many of a scope's waiters keep the driver open, beyond one for each GPU.
