@@ -10,6 +10,8 @@ pub enum ErrorKind {
     /// No driver or no usable GPU: the failures that `--fallback-cpu` covers.
     NoGpu,
     Failed,
+    /// No process can be started just now. That may pass.
+    OutOfProcesses,
     CannotRun,
     NotFound,
     /// Not reported: once everything is given back, gpurun ends by this signal.
@@ -44,7 +46,7 @@ impl Error {
     pub fn status(&self) -> i32 {
         match self.kind {
             ErrorKind::GaveUp => 124,
-            ErrorKind::NoGpu | ErrorKind::Failed => 125,
+            ErrorKind::NoGpu | ErrorKind::Failed | ErrorKind::OutOfProcesses => 125,
             ErrorKind::CannotRun => 126,
             ErrorKind::NotFound => 127,
             ErrorKind::Signal(signal) => 128 + signal as i32,

@@ -10,6 +10,14 @@ pub const SUSPENDED_AFTER: Duration = Duration::from_millis(3500);
 pub const RELIEF_TICK: Duration = Duration::from_millis(1400);
 /// A keeper that hears nothing from its waiter for this long releases what was gathered.
 pub const KEEPER_SILENCE: Duration = Duration::from_secs(4);
+/// How long a waiter whose turn has come is deferred to, beyond what its own options explain.
+pub const DEFERENCE: Duration = Duration::from_secs(2);
+/// The same for the waiters after one that was just passed over.
+pub const SHORT_DEFERENCE: Duration = Duration::from_secs(1);
+/// How long a waiter that did not take its turn is passed over.
+pub const PASSED_OVER_FOR: Duration = Duration::from_secs(10);
+/// How long a shared reader of the driver gets to answer, before a waiter starts one of its own.
+pub const SHARED_READER_PATIENCE: Duration = Duration::from_millis(500);
 /// The longest that a free GPU is kept for a waiter that does not take it.
 const LONGEST_STALL: Duration = Duration::from_secs(5);
 
@@ -41,3 +49,9 @@ const _: () = assert!(is_within(&[SUSPENDED_AFTER], KEEPER_SILENCE));
 const _: () = assert!(is_within(&[SUSPENDED_AFTER, RELIEF_TICK], LONGEST_STALL));
 // A waiter that has closed GPUs looks every tick, so one doubtful look does not open them.
 const _: () = assert!(is_within(&[TICK, TICK], CLOSURE_LINGER));
+// Any number of waiters that see less than we do are passed over in time.
+const _: () = assert!(is_within(&[DEFERENCE, SHORT_DEFERENCE, TICK], LONGEST_STALL));
+// A waiter is not passed over for missing one wake-up, even if its shared reader is stopped as well.
+const _: () = assert!(is_within(&[TICK, SHARED_READER_PATIENCE], DEFERENCE));
+// The first to be passed over has no say again before the last has lost its own and somebody has started.
+const _: () = assert!(is_within(&[LONGEST_STALL], PASSED_OVER_FOR));

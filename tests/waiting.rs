@@ -12,6 +12,7 @@ fn a_signal_ends_the_wait_by_that_signal_and_leaves_nothing_behind() {
     let _stranger = host.stranger(0, "context");
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGUSR1] {
         let job = host.start("--default-signal gpurun --hold echo running").until_queued();
+        until("it has helpers", || ["gpurun-nvml", "gpurun-keeper"].iter().all(|name| !host.helpers(name).is_empty()));
         job.signal(signal);
         let outcome = job.finish();
         assert_eq!((outcome.code, outcome.stdout.as_str()), (-(signal as i32), ""));
@@ -126,9 +127,13 @@ fn nvmls_tables_get_huge_pages_where_the_kernel_has_them() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 ghost=20G");
     let _job = host.launch("").until_queued();
-    let maps = std::fs::read_to_string(format!("/proc/{}/smaps", host.helpers("gpurun-nvml")[0])).unwrap();
-    let advised = maps.lines().filter(|line| line.starts_with("VmFlags:") && line.contains(" hg")).count();
-    assert_eq!(advised, usize::from(std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists()));
+    let has_advice = |helper: u32| {
+        let maps = std::fs::read_to_string(format!("/proc/{helper}/smaps")).unwrap_or_default();
+        let advised = maps.lines().filter(|line| line.starts_with("VmFlags:") && line.contains(" hg")).count();
+        maps.contains("libnvidia-ml")
+            && advised == usize::from(std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists())
+    };
+    until("its reader has them", || host.helpers("gpurun-nvml").into_iter().any(has_advice));
 }
 
 #[test]

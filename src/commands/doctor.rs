@@ -161,8 +161,8 @@ fn ledger(signals: &Signals) -> Result<Finding> {
             .hint("resume that process with `kill -CONT`, or end it"));
     }
     ledger.check_room()?;
-    let entries = ledger.entries(None)?;
-    let waiting: usize = entries.lines.iter().map(|line| line.tickets.len()).sum();
+    let entries = ledger.entries()?;
+    let waiting = entries.tickets.iter().filter(|&&ticket| ledger.was_heard_from(ticket)).count();
     let summary =
         format!("{}: {}, {}", path.display(), plural(entries.claims.len(), "claim"), plural(waiting, "waiter"));
     match path.metadata().is_ok_and(|meta| meta.mode() & 0o1777 == 0o1777) {

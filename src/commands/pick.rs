@@ -38,7 +38,8 @@ impl Pick {
             ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
         let granted = wait::until_granted(&spec, &signals, &reporter)?;
 
-        let variables = Variables::for_grant(&granted, self.ids, self.export, &signals)?;
+        let variables =
+            wait::patiently(&signals, &reporter, || Variables::for_grant(&granted, self.ids, self.export, &signals))?;
         if self.ids == Ids::Index && !self.export && !granted.snapshot.is_one_model() {
             reporter.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
         }
@@ -52,7 +53,7 @@ impl Pick {
             false => format!("{}\n", variables.get(MASK).unwrap_or_default()),
         })?;
         if let Some(holder) = holder {
-            vouch_for(holder, granted.id, &signals)?;
+            wait::patiently(&signals, &reporter, || vouch_for(holder, granted.id, &signals))?;
         }
         granted.claim.persist();
         Ok(())

@@ -56,15 +56,16 @@ pub fn run(status: &Status) -> Result<()> {
 fn render(status: &Status, size: Option<(usize, usize)>, reader: &mut Reader, signals: &Signals) -> Result<String> {
     let snapshot = reader.read(signals)?;
     let ledger = Ledger::open(&Ledger::path())?;
-    let entries = ledger.entries(None)?;
+    let entries = ledger.entries()?;
     let waiters: Vec<Waiter> =
         entries.tickets.iter().filter_map(|&ticket| ledger.waiter(ticket).transpose()).collect::<Result<_>>()?;
     let owners = owners::find(&snapshot, &entries.claims);
-    let input = PolicyInput { snapshot: &snapshot, entries: &entries, owners: &owners, now: Moment::now() };
+    let input =
+        PolicyInput { snapshot: &snapshot, entries: &entries, records: &ledger, owners: &owners, now: Moment::now() };
     if status.form == StatusForm::Free {
         return Ok(Card::all(&input).iter().map(|card| format!("{}\n", card.available().0)).collect());
     }
-    let overview = Overview::new(&input, waiters, &Names::new(signals));
+    let overview = Overview::new(&input, waiters, &Names::new(signals))?;
     Ok(match (status.form, status.watch) {
         (StatusForm::Json, true) => format!("{}\n", json::render(&overview)),
         (StatusForm::Json, false) => format!("{:#}\n", json::render(&overview)),

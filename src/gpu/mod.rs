@@ -3,7 +3,6 @@
 pub mod ids;
 mod mask;
 pub mod nvidia;
-mod pace;
 pub mod reader;
 pub mod slurm;
 pub mod visible;

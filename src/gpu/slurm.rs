@@ -4,7 +4,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::sys::helper::{Reply, ask};
+use crate::sys::channel::Reply;
+use crate::sys::helper::ask;
 use crate::sys::signals::Signals;
 use crate::sys::startup::variable;
 use crate::units::Moment;

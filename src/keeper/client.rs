@@ -12,7 +12,8 @@ use crate::grant::{Id, Uuid};
 use crate::ledger::format::{self, ClaimRecord};
 use crate::ledger::{Claim, Entries, Ledger};
 use crate::request::HoldMode;
-use crate::sys::helper::{Helper, Reply};
+use crate::sys::channel::Reply;
+use crate::sys::helper::Helper;
 use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
 use crate::units::{Mib, Moment};
@@ -69,7 +70,7 @@ impl KeeperHandle {
         Ok(self.receive_reply(signals, Moment::after(PATIENCE))?.is_some())
     }
 
-    pub fn let_go(self) {
+    pub fn let_go(mut self) {
         self.helper.let_go();
     }
 

@@ -140,6 +140,14 @@ impl Folder {
         fstat(self).ok().map(|stat| (stat.st_mtime, stat.st_mtime_nsec))
     }
 
+    /// It is no failure if the name is taken, or if the folder was deleted meanwhile.
+    pub fn create_empty(&self, name: &str) -> Result<()> {
+        match openat(self, name, CAREFULLY | OFlag::O_CREAT | OFlag::O_EXCL, Mode::from_bits_truncate(0o644)) {
+            Ok(_) | Err(Errno::EEXIST | Errno::ENOENT) => Ok(()),
+            Err(cause) => Err(self.unusable(cause)),
+        }
+    }
+
     pub fn remove(&self, name: &str) {
         let _ = unlinkat(self, name, UnlinkatFlags::NoRemoveDir);
     }

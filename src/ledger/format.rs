@@ -11,6 +11,8 @@ use crate::sys::process::Identity;
 use crate::units::{Mib, Moment};
 
 pub const FORMAT: u32 = 1;
+/// The bits of a class above this one say which GPUs its waiters may use.
+const LANE_SHIFT: u32 = 48;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -95,6 +97,8 @@ pub struct WaiterRecord {
     pub parent: Option<Id>,
     /// The GPUs that it has closed to later requests, in its own view.
     pub closes: Vec<Uuid>,
+    /// How long `--stable-for` and `--interval` may keep it from taking its turn. 0.1.1 does not say.
+    pub delay_ms: Option<u64>,
     /// `None` where this version cannot judge it.
     #[serde(deserialize_with = "if_understood")]
     pub request: Option<Request>,
@@ -134,7 +138,7 @@ pub struct Ticket {
     pub arrived: Moment,
     pub id: Id,
     pub user: u32,
-    /// Equal for a user's waiters that see the same machine and can wake each other.
+    /// Equal for waiters that see the same machine and can wake each other.
     pub scope: u32,
     /// Equal for a scope's waiters that ask for exactly the same.
     pub class: u64,
@@ -158,12 +162,37 @@ impl Ticket {
         format!("{:016x}-{}-{:08x}-{:08x}-{:016x}", self.arrived.0, self.id, self.user, self.scope, self.class)
     }
 
-    /// Whether `other` is a later request of the same user.
-    pub fn precedes(&self, other: &Self) -> bool {
-        self.user == other.user && self < other
+    /// Equal for waiters of which only the first needs judging, unless it starts.
+    pub fn line(&self) -> (u32, u32, u64) {
+        (self.user, self.scope, self.class)
     }
 
-    pub fn shares_scope(&self, other: &Self) -> bool {
-        (self.user, self.scope) == (other.user, other.scope)
+    /// Equal for a user's waiters that may use the same GPUs, and so keep their order of arrival.
+    pub fn lane(&self) -> (u32, u64) {
+        (self.scope, self.class >> LANE_SHIFT)
+    }
+
+    /// Joins the digests of the GPUs that a waiter may use, and of all that it asks for.
+    pub fn class_of(gpus: u64, request: u64) -> u64 {
+        gpus << LANE_SHIFT | request >> (u64::BITS - LANE_SHIFT)
+    }
+}
+
+/// A note, in a file's name alone, that a waiter did not start when its turn came.
+#[derive(Clone, Copy, Debug)]
+pub struct PassedOver {
+    pub waiter: Id,
+    /// Nobody defers to it until then.
+    pub until: Moment,
+}
+
+impl PassedOver {
+    pub fn parse(file: &str) -> Option<Self> {
+        let (waiter, until) = file.strip_prefix("passed-")?.split_once('-')?;
+        Some(Self { waiter: waiter.parse().ok()?, until: Moment(hex(until, 16)?) })
+    }
+
+    pub fn file(&self) -> String {
+        format!("passed-{}-{:016x}", self.waiter, self.until.0)
     }
 }

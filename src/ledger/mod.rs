@@ -12,7 +12,7 @@ mod queue;
 mod turns;
 pub mod wake;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -27,7 +27,7 @@ use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
 use self::format::{ClaimKind, ClaimRecord, Ticket, Turn, claim_file};
 use self::keeper_locks::KeeperLocks;
 pub use self::owned::OwnedRecord;
-pub use self::queue::{Line, Reach, Waiter};
+pub use self::queue::Waiter;
 use crate::error::Result;
 use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE};
@@ -43,20 +43,35 @@ const QUEUE: &str = "queue";
 pub struct Entries {
     /// Oldest first.
     pub claims: Vec<Claim>,
-    pub lines: Vec<Line>,
-    /// By user, for those who wait.
-    pub turns: HashMap<u32, Vec<Turn>>,
     /// Every name in the queue, dead ones too, in order of arrival.
     pub tickets: Vec<Ticket>,
+    /// Waiters that did not start when their turn came, and that nobody defers to for now.
+    pub passed_over: HashSet<Id>,
 }
 
 impl Entries {
+    /// Also drops the tickets of those who have started.
+    pub fn set_claims(&mut self, claims: Vec<Claim>) {
+        let started: HashSet<Id> =
+            claims.iter().filter(|claim| claim.record.kind != ClaimKind::Gathering).map(|claim| claim.id).collect();
+        self.tickets.retain(|ticket| !started.contains(&ticket.id));
+        self.claims = claims;
+    }
+
     pub fn claim(&self, id: Id) -> Option<&Claim> {
         self.claims.iter().find(|claim| claim.id == id)
     }
 }
 
+/// The records that are read only when they are needed, since a queue may have thousands.
+pub trait QueueRecords {
+    /// `None` for a waiter that is gone or suspended.
+    fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>>;
+    fn turns(&self, user: u32) -> Vec<Turn>;
+}
+
 /// Opened anew for each look, so that a deleted folder is simply created again.
+#[derive(Clone)]
 pub struct Ledger {
     top: Folder,
     queue: Folder,
@@ -99,26 +114,12 @@ impl Ledger {
         claims::read(&self.top)
     }
 
-    /// `us` is put in the queue, whether or not it has been filed yet, and its lines reach up to us.
-    pub fn entries(&self, us: Option<&Waiter>) -> Result<Entries> {
+    pub fn entries(&self) -> Result<Entries> {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
-        let tickets = self.tickets()?;
-        let claims = self.claims()?;
-        let has_started =
-            |id: Id| claims.iter().any(|claim| claim.id == id && claim.record.kind != ClaimKind::Gathering);
-        let waiting: Vec<Ticket> = tickets.into_iter().filter(|ticket| !has_started(ticket.id)).collect();
-        let lines = queue::lines(&self.queue, &waiting, us, Reach::UpToUs)?;
-        let mut turns = HashMap::new();
-        for user in lines.iter().map(|line| line.head.ticket.user) {
-            turns.entry(user).or_insert_with(|| turns::read(&self.top, user));
-        }
-        Ok(Entries { claims, lines, turns, tickets: waiting })
-    }
-
-    /// Forms the lines anew, for a changed request or a longer reach.
-    pub fn regroup(&self, entries: &mut Entries, us: &Waiter, reach: Reach) -> Result<()> {
-        entries.lines = queue::lines(&self.queue, &entries.tickets, Some(us), reach)?;
-        Ok(())
+        let (tickets, passed_over) = queue::list(&self.queue)?;
+        let mut entries = Entries { claims: Vec::new(), tickets, passed_over };
+        entries.set_claims(self.claims()?);
+        Ok(entries)
     }
 
     /// A cheap hint that the claims have changed.
@@ -127,15 +128,16 @@ impl Ledger {
     }
 
     pub fn tickets(&self) -> Result<Vec<Ticket>> {
-        queue::tickets(&self.queue)
+        Ok(queue::list(&self.queue)?.0)
     }
 
     pub fn waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
         queue::waiter(&self.queue, ticket)
     }
 
-    pub fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
-        queue::awake_waiter(&self.queue, ticket)
+    /// Tells everyone not to defer to `waiter` for a while.
+    pub fn pass_over(&self, waiter: Id) -> Result<()> {
+        queue::pass_over(&self.queue, waiter)
     }
 
     /// The cheapest sign that a waiter is still there and not suspended.
@@ -191,6 +193,16 @@ impl Ledger {
     }
 }
 
+impl QueueRecords for Ledger {
+    fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
+        queue::awake_waiter(&self.queue, ticket)
+    }
+
+    fn turns(&self, user: u32) -> Vec<Turn> {
+        turns::read(&self.top, user)
+    }
+}
+
 /// While this lives, nobody else can add a claim.
 pub struct Transaction<'a> {
     ledger: &'a Ledger,
@@ -201,12 +213,13 @@ pub struct Transaction<'a> {
 
 impl Transaction<'_> {
     /// Replaces what `id` has gathered. `None` if the folder was deleted meanwhile.
-    pub fn claim(self, id: Id, record: &ClaimRecord) -> Result<Option<OwnedRecord>> {
+    pub fn claim(&self, id: Id, record: &ClaimRecord) -> Result<Option<OwnedRecord>> {
         let top = &self.ledger.top;
-        let record_file = OwnedRecord::publish(top, top, claim_file(id), record)?;
-        if record_file.is_some() && record.kind != ClaimKind::Gathering {
-            turns::add(top, record);
-        }
-        Ok(record_file.filter(OwnedRecord::is_filed))
+        Ok(OwnedRecord::publish(top, top, claim_file(id), record)?.filter(OwnedRecord::is_filed))
+    }
+
+    /// Notes that our user has had a turn. `queue` is in order of arrival.
+    pub fn count_turn(&self, record: &ClaimRecord, queue: &[Ticket]) {
+        turns::add(&self.ledger.top, record, queue);
     }
 }

@@ -1,12 +1,15 @@
-//! Reads the queue. Of waiters that ask for the same, only the first is opened.
+//! Reads the queue. Its names are enough to put it in order, so a record is opened only when its turn comes.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use super::folder::{Entry, Folder, leads_to};
-use super::format::{FORMAT, Ticket, WaiterRecord};
+use super::format::{FORMAT, PassedOver, Ticket, WaiterRecord};
 use crate::error::Result;
+use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE, Holder};
 use crate::sys::process::boot_id;
+use crate::timing::PASSED_OVER_FOR;
+use crate::units::Moment;
 
 #[derive(Clone, Debug)]
 pub struct Waiter {
@@ -17,27 +20,22 @@ pub struct Waiter {
     pub is_suspended: bool,
 }
 
-/// One user's waiters that ask for exactly the same, in order of arrival.
-#[derive(Clone, Debug)]
-pub struct Line {
-    /// Known to be alive and awake.
-    pub head: Waiter,
-    /// The head first. The others are checked when they get there.
-    pub tickets: Vec<Ticket>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    /// Leaves out our user's later requests, which have no say in our own turn.
-    UpToUs,
-    Everyone,
-}
-
-/// Every name in the queue, dead ones too, in order of arrival.
-pub fn tickets(queue: &Folder) -> Result<Vec<Ticket>> {
-    let mut tickets = queue.list(Ticket::parse)?;
+/// Every ticket in order of arrival, dead ones too, and the waiters that are being passed over.
+pub fn list(queue: &Folder) -> Result<(Vec<Ticket>, HashSet<Id>)> {
+    let mut notes = Vec::new();
+    let mut tickets = queue.list(|name| {
+        notes.extend(PassedOver::parse(name));
+        Ticket::parse(name)
+    })?;
     tickets.sort_unstable();
-    Ok(tickets)
+    // A note that would last longer than any should is from before a reboot.
+    let valid = Moment::now()..=Moment::after(PASSED_OVER_FOR);
+    notes.extract_if(.., |note| !valid.contains(&note.until)).for_each(|note| queue.remove(&note.file()));
+    Ok((tickets, notes.iter().map(|note| note.waiter).collect()))
+}
+
+pub fn pass_over(queue: &Folder, waiter: Id) -> Result<()> {
+    queue.create_empty(&PassedOver { waiter, until: Moment::after(PASSED_OVER_FOR) }.file())
 }
 
 /// The waiter behind a ticket, if it lives. A dead one's record is removed where we may.
@@ -72,33 +70,4 @@ pub fn awake_waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {
         return Ok(None);
     }
     Ok(waiter(queue, ticket)?.filter(|waiter| !waiter.is_suspended))
-}
-
-/// Groups `tickets`. `us` is taken as given, whether or not it has been filed yet.
-pub fn lines(queue: &Folder, tickets: &[Ticket], us: Option<&Waiter>, reach: Reach) -> Result<Vec<Line>> {
-    let is_left_out =
-        |ticket: &Ticket, us: &Ticket| ticket.id == us.id || (reach == Reach::UpToUs && us.precedes(ticket));
-    let mut ordered: Vec<Ticket> =
-        tickets.iter().copied().filter(|ticket| us.is_none_or(|us| !is_left_out(ticket, &us.ticket))).collect();
-    if let Some(us) = us {
-        ordered.insert(ordered.partition_point(|ticket| *ticket < us.ticket), us.ticket);
-    }
-    let mut lines: Vec<Line> = Vec::new();
-    let mut positions: HashMap<(u32, u32, u64), usize> = HashMap::new();
-    for ticket in ordered {
-        let key = (ticket.user, ticket.scope, ticket.class);
-        if let Some(&line) = positions.get(&key) {
-            lines[line].tickets.push(ticket);
-            continue;
-        }
-        let head = match us.filter(|us| us.ticket == ticket) {
-            Some(us) => Some(us.clone()),
-            None => awake_waiter(queue, ticket)?,
-        };
-        if let Some(head) = head {
-            positions.insert(key, lines.len());
-            lines.push(Line { head, tickets: vec![ticket] });
-        }
-    }
-    Ok(lines)
 }

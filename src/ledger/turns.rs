@@ -7,12 +7,15 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
 use super::folder::{CAREFULLY, Folder, unmasked};
-use super::format::{ClaimRecord, FORMAT, Turn, TurnsRecord};
+use super::format::{ClaimRecord, FORMAT, Ticket, Turn, TurnsRecord};
 use crate::sys::process::boot_id;
 use crate::sys::user::{local_uid, our_uid};
+use crate::units::Moment;
 
-/// More than one, so that a grant to an overtaker does not hide the last one made in order.
-const KEPT_PER_GPU: usize = 3;
+/// The latest grants of a GPU are kept even if no waiter needs them yet, as one may be about to be filed.
+const LATEST_PER_GPU: usize = 3;
+/// As many as fit in a record.
+const MOST: usize = 400;
 
 fn file(user: u32) -> String {
     format!("turns-{user}")
@@ -25,20 +28,15 @@ pub fn read(folder: &Folder, user: u32) -> Vec<Turn> {
 }
 
 /// Call with the ledger locked. A failure costs other users one turn at worst, and is not reported.
-pub fn add(folder: &Folder, claim: &ClaimRecord) {
+pub fn add(folder: &Folder, claim: &ClaimRecord, queue: &[Ticket]) {
     let user = our_uid();
     let new = claim.gpus.iter().map(|share| Turn {
         uuid: share.uuid.clone(),
         arrived: claim.place.arrived,
         granted: claim.granted,
     });
-    let mut turns: Vec<Turn> = Vec::new();
-    for turn in new.chain(read(folder, user)) {
-        if turns.iter().filter(|kept| kept.uuid == turn.uuid).count() < KEPT_PER_GPU {
-            turns.push(turn);
-        }
-    }
-    turns.truncate(400);
+    let waiting: Vec<Moment> = queue.iter().filter(|ticket| ticket.user == user).map(|ticket| ticket.arrived).collect();
+    let turns = still_needed(new.chain(read(folder, user)), &waiting);
     let Ok(mut content) = serde_json::to_vec(&TurnsRecord { format: FORMAT, boot: boot_id().to_owned(), turns }) else {
         return;
     };
@@ -56,4 +54,19 @@ pub fn add(folder: &Folder, claim: &ClaimRecord) {
         content.resize(content.len().max(meta.len().min(1 << 16) as usize), b' ');
         let _ = file.write_all_at(&content, 0);
     }
+}
+
+/// A turn sends back the requests that arrived after its own. An old one is needed while it is the
+/// latest to do so for one of those that are `waiting`. Turns are newest first, and arrivals in order.
+fn still_needed(turns: impl Iterator<Item = Turn>, waiting: &[Moment]) -> Vec<Turn> {
+    let mut kept: Vec<Turn> = Vec::new();
+    for turn in turns {
+        let newer = || kept.iter().filter(|newer| newer.uuid == turn.uuid);
+        let first_sent_back = waiting.get(waiting.partition_point(|&arrived| arrived <= turn.arrived));
+        let is_needed = first_sent_back.is_some_and(|&arrived| newer().all(|newer| arrived <= newer.arrived));
+        if kept.len() < MOST && (is_needed || newer().count() < LATEST_PER_GPU) {
+            kept.push(turn);
+        }
+    }
+    kept
 }

@@ -8,12 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug)]
 #[repr(u8)]
 pub enum Wake {
-    /// Someone has started, or has left the queue.
+    /// Someone has started, or has joined or left the queue.
     QueueChanged = b'm',
     YourTurn = b't',
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Wakes {
+    pub queue_changed: bool,
+    pub your_turn: bool,
 }
 
 pub struct WakeSocket(UnixDatagram);
@@ -29,23 +35,25 @@ impl WakeSocket {
         Some(Self(socket))
     }
 
-    /// The most urgent message since the last call.
-    pub fn receive(&self) -> Option<Wake> {
-        let mut byte = [0];
-        let next = || {
-            self.0
-                .recv(&mut byte)
-                .ok()
-                .map(|_| if byte[0] == Wake::YourTurn as u8 { Wake::YourTurn } else { Wake::QueueChanged })
-        };
-        std::iter::from_fn(next).take(1024).max()
+    /// What has been sent since the last call.
+    pub fn receive(&self) -> Wakes {
+        let (mut wakes, mut byte) = (Wakes::default(), [0]);
+        for byte in std::iter::from_fn(|| self.0.recv(&mut byte).ok().map(|_| byte[0])).take(1024) {
+            *if byte == Wake::YourTurn as u8 { &mut wakes.your_turn } else { &mut wakes.queue_changed } = true;
+        }
+        wakes
     }
+}
 
-    /// `false` if nobody is there.
-    pub fn send(&self, waiter: Id, wake: Wake) -> bool {
-        let sent = address(waiter).and_then(|address| self.0.send_to_addr(&[wake as u8], &address));
-        sent.map_or_else(|cause| cause.kind() == std::io::ErrorKind::WouldBlock, |_| true)
-    }
+/// `false` if nobody is there.
+pub fn send(waiter: Id, wake: Wake) -> bool {
+    // A socket of its own, since messages that their receivers leave unread would clog a lasting one.
+    let attempt = || {
+        let socket = UnixDatagram::unbound()?;
+        socket.set_nonblocking(true)?;
+        socket.send_to_addr(&[wake as u8], &address(waiter)?)
+    };
+    attempt().map_or_else(|cause| cause.kind() == std::io::ErrorKind::WouldBlock, |_| true)
 }
 
 impl AsFd for WakeSocket {

@@ -136,3 +136,9 @@ fn strangers_presence(card: &Card<'_>) -> Option<Obstacle> {
 pub fn is_idle(card: &Card<'_>) -> bool {
     card.gpu.fault.is_none() && card.claims().is_empty() && strangers_presence(card).is_none()
 }
+
+/// No program outside gpurun is on the card, and no job but the one that the requester is part of.
+pub fn has_nothing_to_load_it(card: &Card<'_>, requester: Requester<'_>) -> bool {
+    let is_harmless = |claim: &CardClaim| Some(claim.id) == requester.parent && claim.used == Mib::ZERO;
+    strangers_presence(card).is_none() && card.claims().iter().all(is_harmless)
+}

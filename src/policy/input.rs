@@ -1,7 +1,8 @@
 //! What the policy is given.
 
 use crate::gpu::Snapshot;
-use crate::ledger::Entries;
+use crate::grant::Uuid;
+use crate::ledger::{Entries, QueueRecords};
 use crate::owners::Owners;
 use crate::units::Moment;
 
@@ -10,6 +11,13 @@ use crate::units::Moment;
 pub struct PolicyInput<'a> {
     pub snapshot: &'a Snapshot,
     pub entries: &'a Entries,
+    pub records: &'a dyn QueueRecords,
     pub owners: &'a Owners,
     pub now: Moment,
+}
+impl PolicyInput<'_> {
+    /// The positions in the snapshot of those among `gpus` that can be seen from here.
+    pub fn positions(&self, gpus: &[Uuid]) -> Vec<usize> {
+        (0..self.snapshot.gpus.len()).filter(|&gpu| gpus.contains(&self.snapshot.gpus[gpu].uuid)).collect()
+    }
 }

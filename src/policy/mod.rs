@@ -2,15 +2,18 @@
 
 pub mod card;
 mod choose;
+pub mod deference;
 pub mod fit;
 mod input;
 pub mod never;
 pub mod order;
 mod plan;
+mod planner;
 #[cfg(test)]
 mod simulation;
 mod verdict;
 
 pub use self::input::PolicyInput;
-pub use self::plan::plan;
-pub use self::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who, verdict_for};
+pub use self::plan::{Extent, Plan, plan, plan_alone, recheck};
+pub use self::planner::Viewpoint;
+pub use self::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};

@@ -1,14 +1,14 @@
 //! What the policy decides, and its reasons.
 
 use crate::grant::Id;
-use crate::ledger::Entries;
-use crate::ledger::format::Place;
+use crate::ledger::Waiter;
+use crate::ledger::format::{Place, Ticket};
 use crate::units::Mib;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Who {
     Claim(usize),
-    /// The head of this line.
+    /// The waiter of this verdict of the plan.
     Waiter(usize),
     Process(u32),
 }
@@ -102,25 +102,33 @@ pub enum Decision {
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
-    pub waiter: Id,
-    pub line: usize,
+    pub waiter: Waiter,
     pub place: Place,
     pub decision: Decision,
+    /// The GPUs that it could take, were `--stable-for` no concern.
     pub qualifying: Vec<usize>,
+    /// `false` while it is passed over. Its decision then takes nothing from those behind it.
+    pub has_say: bool,
 }
 
 impl Verdict {
+    pub fn id(&self) -> Id {
+        self.waiter.ticket.id
+    }
+
     pub fn reason(&self) -> &Reason {
         match &self.decision {
             Decision::Start { reason, .. } | Decision::Wait { reason, .. } => reason,
         }
     }
-}
 
-/// A waiter's own verdict or, if it has none, that of the one who waits ahead of it for the same.
-pub fn verdict_for<'a>(verdicts: &'a [Verdict], entries: &Entries, waiter: Id) -> Option<&'a Verdict> {
-    verdicts.iter().find(|verdict| verdict.waiter == waiter).or_else(|| {
-        let line = entries.lines.iter().position(|line| line.tickets.iter().any(|ticket| ticket.id == waiter))?;
-        verdicts.iter().rfind(|verdict| verdict.line == line)
-    })
+    /// It has its GPUs, now or once they have settled.
+    pub fn takes_turn(&self) -> bool {
+        matches!(self.decision, Decision::Start { .. } | Decision::Wait { is_settling: true, .. })
+    }
+
+    /// Whether this is the waiter's own verdict, or that of one who asks for the same and must wait.
+    pub fn speaks_for(&self, ticket: Ticket) -> bool {
+        self.id() == ticket.id || (self.waiter.ticket.line() == ticket.line() && !self.takes_turn())
+    }
 }

@@ -1,4 +1,4 @@
-//! Forked helper processes, and the messages to and from them.
+//! Forked helper processes.
 //!
 //! Whatever may hang, start threads or keep memory for life (NVML, CUDA, name services) runs in a
 //! helper. So the process that becomes the job stays small, has one thread, and can always give up.
@@ -6,81 +6,23 @@
 
 use std::ffi::CStr;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::channel::{Channel, Reply};
 use super::process::in_pid_namespace;
-use super::signals::{Signals, Unstoppable, first_ready};
-use crate::error::{Error, Result};
+use super::signals::{Signals, Unstoppable};
+use crate::error::{Error, ErrorKind, Result};
 use crate::units::Moment;
-
-pub enum Reply<T> {
-    Got(T),
-    Late,
-    /// The other side has ended.
-    Gone,
-}
-
-/// One end of a conversation in lines of JSON.
-pub struct Channel {
-    socket: UnixStream,
-    unread: Vec<u8>,
-}
-
-impl Channel {
-    /// A failure shows as `Gone` at the next receive.
-    pub fn send(&self, message: &impl Serialize) {
-        if let Ok(mut line) = serde_json::to_vec(message) {
-            line.push(b'\n');
-            let _ = io::Write::write_all(&mut &self.socket, &line);
-        }
-    }
-
-    /// For the main process, where a signal ends the wait.
-    pub fn receive<T: DeserializeOwned>(&mut self, signals: &Signals, until: Moment) -> Result<Reply<T>> {
-        self.receive_by(|fd| Ok(signals.sleep(&[fd], until)?.is_some()))
-    }
-
-    /// For helpers.
-    pub fn listen<T: DeserializeOwned>(&mut self, until: Moment) -> Reply<T> {
-        self.receive_by(|fd| Ok(first_ready(&[fd], until).is_some())).unwrap_or(Reply::Gone)
-    }
-
-    fn receive_by<T: DeserializeOwned>(
-        &mut self,
-        is_ready: impl Fn(BorrowedFd<'_>) -> Result<bool>,
-    ) -> Result<Reply<T>> {
-        loop {
-            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                let message = serde_json::from_slice(&self.unread[..end]);
-                self.unread.drain(..=end);
-                return Ok(message.map_or(Reply::Gone, Reply::Got));
-            }
-            if !is_ready(self.socket.as_fd())? {
-                return Ok(Reply::Late);
-            }
-            let mut block = [0; 8192];
-            match self.socket.read(&mut block) {
-                Ok(0) | Err(_) => return Ok(Reply::Gone),
-                Ok(length) => self.unread.extend_from_slice(&block[..length]),
-            }
-        }
-    }
-}
-
-impl AsFd for Channel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
 
 /// A helper that is killed when this is dropped, unless it was let go.
 pub struct Helper {
@@ -95,8 +37,7 @@ impl Helper {
     /// An orphan can be left to shut the driver down while the job starts, which saves
     /// milliseconds. In a container nothing may reap it, so there it is our child and we wait.
     pub fn start(title: &CStr, work: impl FnOnce(Channel)) -> Result<Self> {
-        let orphans_return = in_pid_namespace() || nix::sys::prctl::get_child_subreaper().unwrap_or(false);
-        Self::spawn(title, orphans_return, work)
+        Self::spawn(title, in_pid_namespace() || orphans_return_to_us(), work)
     }
 
     /// Starts a helper that may outlast the exec, and so must not be a child of the job.
@@ -106,7 +47,12 @@ impl Helper {
 
     fn spawn(title: &CStr, is_child: bool, work: impl FnOnce(Channel)) -> Result<Self> {
         let failed = |cause: io::Error| {
-            Error::failed(format!("cannot start a helper process: {cause}")).hint("check `ulimit -u` and `ulimit -n`")
+            // The end of input means that the second of two forks has failed.
+            let cause = if cause.kind() == io::ErrorKind::UnexpectedEof { Errno::EAGAIN.into() } else { cause };
+            let may_pass = matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory);
+            let kind = if may_pass { ErrorKind::OutOfProcesses } else { ErrorKind::Failed };
+            Error::new(kind, format!("cannot start a helper process: {cause}"))
+                .hint("check `ulimit -u` and `ulimit -n`")
         };
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let _unstoppable = Unstoppable::begin();
@@ -121,13 +67,13 @@ impl Helper {
                     (&ours).read_exact(&mut pid).map_err(failed)?;
                 }
                 let pid = if is_child { child } else { Pid::from_raw(i32::from_ne_bytes(pid)) };
-                Ok(Self { channel: Channel { socket: ours, unread: Vec::new() }, pid: Some(pid), is_child })
+                Ok(Self { channel: Channel::new(ours), pid: Some(pid), is_child })
             }
         }
     }
 
-    /// Leaves the helper to end by itself.
-    pub fn let_go(mut self) {
+    /// Leaves the helper to end by itself, even once this is dropped.
+    pub fn let_go(&mut self) {
         self.pid = None;
     }
 
@@ -153,6 +99,11 @@ impl Drop for Helper {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
+}
+
+/// Whether an orphan would become the job's child.
+pub fn orphans_return_to_us() -> bool {
+    std::process::id() == 1 || nix::sys::prctl::get_child_subreaper().unwrap_or(false)
 }
 
 /// Runs `work` in a helper and returns its answer.
@@ -192,7 +143,7 @@ fn become_helper(title: &CStr, socket: UnixStream, is_child: bool, work: impl Fn
         }
     }
     let _ = SigSet::empty().thread_set_mask();
-    let _ = catch_unwind(AssertUnwindSafe(|| work(Channel { socket, unread: Vec::new() })));
+    let _ = catch_unwind(AssertUnwindSafe(|| work(Channel::new(socket))));
     exit()
 }
 

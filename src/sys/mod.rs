@@ -1,8 +1,10 @@
 //! Linux, wrapped in safe functions. Knows nothing of GPUs or the ledger.
 
+pub mod channel;
 pub mod helper;
 pub mod lock;
 pub mod process;
+pub mod service;
 pub mod signals;
 pub mod startup;
 pub mod user;

@@ -81,3 +81,9 @@ pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();
     (!value.trim().is_empty()).then_some(value)
 }
+
+/// Gives back to the system the heap that has been freed, which the allocator would keep through a long wait.
+pub fn trim_heap() {
+    // SAFETY: the call touches only memory that is not allocated.
+    unsafe { libc::malloc_trim(0) };
+}

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 
-use crate::sys::helper::{self, Reply};
+use crate::sys::channel::Reply;
+use crate::sys::helper;
 use crate::sys::process;
 use crate::sys::signals::Signals;
 use crate::text::escape;

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::names::Names;
-use super::reason::Explainer;
+use super::reason::{Explainer, UNSEEN};
+use crate::error::Result;
 use crate::gpu::{Gpu, Role};
 use crate::grant::Id;
 use crate::ledger::{Claim, Waiter};
 use crate::policy::card::Card;
-use crate::policy::{self, PolicyInput, fit, order};
+use crate::policy::order::Order;
+use crate::policy::{self, Extent, PolicyInput, Verdict, fit};
 use crate::sys::process;
 use crate::text::escape;
 use crate::units::Mib;
@@ -75,16 +77,22 @@ pub struct Overview<'a> {
 }
 
 impl<'a> Overview<'a> {
-    pub fn new(input: &'a PolicyInput<'a>, mut waiters: Vec<Waiter>, names: &Names<'_>) -> Self {
-        let verdicts = policy::plan(input, None);
+    pub fn new(input: &'a PolicyInput<'a>, mut waiters: Vec<Waiter>, names: &Names<'_>) -> Result<Self> {
+        let plan = policy::plan(*input, None, Extent::Everyone)?;
+        let by_id: HashMap<Id, &Verdict> = plan.verdicts.iter().map(|verdict| (verdict.id(), verdict)).collect();
+        let blocked = plan.verdicts.iter().filter(|verdict| !verdict.takes_turn());
+        let by_line: HashMap<_, &Verdict> = blocked.map(|verdict| (verdict.waiter.ticket.line(), verdict)).collect();
+        let rotation = Order::new(*input, None).rotation()?;
         let places: HashMap<Id, usize> =
-            order::rotation(input.entries).iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
-        waiters.sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied()));
+            rotation.iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
+        waiters
+            .sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied().unwrap_or(usize::MAX)));
         let row = |waiter: Waiter| {
-            let reason = match policy::verdict_for(&verdicts, input.entries, waiter.ticket.id) {
+            let reason = match by_id.get(&waiter.ticket.id).or_else(|| by_line.get(&waiter.ticket.line())) {
                 _ if waiter.is_suspended => "suspended, or stuck in the driver; others go first meanwhile".to_owned(),
-                Some(verdict) => Explainer { input, names }.message(verdict, waiter.ticket.id).text,
-                None => "asked for by a later version of gpurun".to_owned(),
+                _ if waiter.record.request.is_none() => "asked for by a later version of gpurun".to_owned(),
+                Some(verdict) => Explainer { input, plan: &plan, names }.message(verdict).text,
+                None => UNSEEN.to_owned(),
             };
             WaiterRow {
                 user: names.user(waiter.ticket.user),
@@ -93,12 +101,12 @@ impl<'a> Overview<'a> {
                 waiter,
             }
         };
-        Self {
+        Ok(Self {
             input,
             gpus: Card::all(input).iter().map(|card| gpu_row(card, input, names)).collect(),
             claims: input.entries.claims.iter().map(|claim| (claim, names.user(claim.user))).collect(),
             queue: waiters.into_iter().map(row).collect(),
-        }
+        })
     }
 }
 

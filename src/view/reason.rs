@@ -3,9 +3,10 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
-use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
-use crate::policy::{Decision, Obstacle, Placement, PolicyInput, Reason, Verdict, Who};
+use crate::policy::{Decision, Obstacle, Placement, Plan, PolicyInput, Reason, Verdict, Who};
+
+pub const UNSEEN: &str = "its GPUs cannot all be seen from here";
 
 pub struct WaitMessage {
     pub text: String,
@@ -21,24 +22,25 @@ impl WaitMessage {
 
 pub struct Explainer<'a> {
     pub input: &'a PolicyInput<'a>,
+    pub plan: &'a Plan,
     pub names: &'a Names<'a>,
 }
 
 impl Explainer<'_> {
-    /// `verdict` is the waiter's own, or that of one ahead of it.
-    pub fn message(&self, verdict: &Verdict, waiter: Id) -> WaitMessage {
+    pub fn message(&self, verdict: &Verdict) -> WaitMessage {
         let reason = verdict.reason();
         let nearest = match verdict.decision {
-            Decision::Start { .. } if verdict.waiter == waiter => {
-                return WaitMessage::new("its turn has come".to_owned(), 0);
-            }
+            Decision::Start { .. } if verdict.has_say => return WaitMessage::new("its turn has come".to_owned(), 0),
             Decision::Start { .. } => {
-                return WaitMessage::new("an earlier request for the same is starting".to_owned(), 1);
+                return WaitMessage::new(
+                    "it did not start when its turn came; others go first meanwhile".to_owned(),
+                    1,
+                );
             }
             Decision::Wait { .. } => reason.nearest(),
         };
         let Some((gpu, obstacle)) = nearest else {
-            return WaitMessage::new("its GPUs cannot all be seen from here".to_owned(), 2);
+            return WaitMessage::new(UNSEEN.to_owned(), 2);
         };
         let count = match reason.needed {
             1 => String::new(),
@@ -110,9 +112,9 @@ impl Explainer<'_> {
                 let claim = &self.input.entries.claims[claim];
                 self.names.job(claim.user, claim.record.label.text(), claim.pid)
             }
-            Who::Waiter(line) => {
-                let head = &self.input.entries.lines[line].head;
-                self.names.job(head.ticket.user, head.record.label.text(), head.pid)
+            Who::Waiter(verdict) => {
+                let waiter = &self.plan.verdicts[verdict].waiter;
+                self.names.job(waiter.ticket.user, waiter.record.label.text(), waiter.pid)
             }
             Who::Process(pid) if self.input.snapshot.pids_are_ours => self.names.process(pid),
             Who::Process(pid) => format!("the host's PID {pid}"),

@@ -7,10 +7,11 @@ use super::decide::Decider;
 use super::delay::{Attempt, Delay};
 use super::holding::{Gathered, Holding};
 use super::look::Look;
+use super::observe::Observer;
 use super::spec::ClaimSpec;
 use crate::gpu::slurm;
 use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
-use crate::ledger::{Claim, Ledger, Locking, OwnedRecord, Waiter};
+use crate::ledger::{Claim, Locking, OwnedRecord, Waiter};
 use crate::owners;
 use crate::policy::{Decision, Placement};
 use crate::request::HoldMode;
@@ -41,33 +42,46 @@ pub fn wanted(spec: &ClaimSpec<'_>, look: &Look, holding: &Holding<'_>) -> Optio
         .then(|| (ClaimKind::Gathering, gathers.to_vec()))
 }
 
+/// However long the decision took, it is not thrown away. Our own part of it is checked against
+/// the claims as they are under the lock, and against a snapshot that is still fresh then.
 pub fn commit(
     cx: Context<'_>,
     look: &mut Look,
     us: &Waiter,
+    observer: &mut Observer<'_>,
     decider: &mut Decider,
     holding: &mut Holding<'_>,
 ) -> Attempt<Commit> {
-    let ledger = Ledger::open(cx.ledger_path)?;
-    let transaction = match ledger.lock(cx.signals, cx.spec.patience().min(Moment::after(LOCK_PATIENCE)))? {
-        Locking::Locked(transaction) => transaction,
-        Locking::Blocked(pid) => return Err(Delay::LedgerBlocked(pid).into()),
-        Locking::Moved => return Ok(Commit::Outdated),
+    holding.prepare(look)?;
+    let (ledger, planned_on) = (look.ledger.clone(), look.taken);
+    let transaction = loop {
+        match ledger.lock(cx.signals, cx.spec.patience().min(Moment::after(LOCK_PATIENCE)))? {
+            Locking::Locked(transaction) if !(look.taken + FRESH).has_passed() => break transaction,
+            // The driver may hang, so it is never asked under the lock.
+            Locking::Locked(transaction) => drop(transaction),
+            Locking::Blocked(pid) => return Err(Delay::LedgerBlocked(pid).into()),
+            Locking::Moved => return Ok(Commit::Outdated),
+        }
+        observer.refresh(look, look.has_load)?;
     };
-    if (look.taken + FRESH).has_passed() {
+    let mut claims = ledger.claims()?;
+    if look.taken != planned_on || !are_same(&claims, &look.entries.claims) {
+        credit_only_what_was_held_throughout(&mut claims, &look.entries.claims);
+        look.owners = owners::find(&look.snapshot, &claims);
+        look.entries.set_claims(claims);
+        decider.recheck(look, us);
+    }
+    // A step whose job has ended has a place in the queue like anyone else, and a different plan.
+    let has_lost_parent = us.record.parent.is_some_and(|parent| look.entries.claim(parent).is_none());
+    let Some((kind, placements)) = wanted(cx.spec, look, holding).filter(|_| !has_lost_parent) else {
         return Ok(Commit::Outdated);
-    }
-    // The decision was made without the lock, and stands only if no claim has changed since.
-    if !are_same(&ledger.claims()?, &look.entries.claims) {
-        let mut entries = ledger.entries(Some(us))?;
-        credit_only_what_was_held_throughout(&mut entries.claims, &look.entries.claims);
-        look.owners = owners::find(&look.snapshot, &entries.claims);
-        look.entries = entries;
-        decider.decide(look);
-    }
-    let Some((kind, placements)) = wanted(cx.spec, look, holding) else { return Ok(Commit::Outdated) };
+    };
     let record = record(cx.spec, kind, &placements, look);
-    let Some(claim) = transaction.claim(look.us, &record)? else { return Ok(Commit::Outdated) };
+    let Some(claim) = transaction.claim(look.us.id, &record)? else { return Ok(Commit::Outdated) };
+    if kind != ClaimKind::Gathering && us.record.parent.is_none() {
+        transaction.count_turn(&record, &look.entries.tickets);
+    }
+    drop(transaction);
     holding.gathered = None;
 
     if !holding.hold(&placements, look)? {

@@ -4,11 +4,17 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::look::Look;
+use super::schedule::affordable;
+use crate::error::Result;
 use crate::grant::Uuid;
-use crate::policy::{self, Decision, PolicyInput};
+use crate::ledger::Waiter;
+use crate::policy::{self, Decision, Extent, Plan, Viewpoint};
 use crate::request::WaitOptions;
-use crate::timing::CLOSURE_LINGER;
+use crate::timing::{CLOSURE_LINGER, SHORT_TICK};
 use crate::units::Moment;
+
+/// Judging this many waiters takes about a millisecond, which any look can afford.
+const FEW: usize = 24;
 
 pub struct Decider {
     stable_for: Duration,
@@ -17,6 +23,8 @@ pub struct Decider {
     closure_linger: Duration,
     /// The GPUs that we last had cause to close, and when.
     closed: (Vec<Uuid>, Moment),
+    /// When a watcher may next judge the whole queue.
+    next_whole_plan: Option<Moment>,
 }
 
 impl Decider {
@@ -26,18 +34,52 @@ impl Decider {
             qualified: HashMap::new(),
             closure_linger: options.interval.map_or(CLOSURE_LINGER, |interval| interval + CLOSURE_LINGER / 2),
             closed: (Vec::new(), Moment(0)),
+            next_whole_plan: None,
         }
     }
 
-    /// Fills in the look's verdicts.
-    pub fn decide(&mut self, look: &mut Look) {
-        let (span, now) = (self.stable_for, look.taken);
-        let is_settled =
-            |gpu: &Uuid| span.is_zero() || self.qualified.get(gpu).is_some_and(|&since| now >= since + span);
-        look.verdicts = policy::plan(&PolicyInput { now: Moment::now(), ..look.input() }, Some((look.us, &is_settled)));
+    /// A watcher judges those behind it too: a few at every look, and everyone as often as it can
+    /// afford. In a queue that moves fast it has started before that is due.
+    pub fn extent(&mut self, is_watcher: bool) -> Extent {
+        self.next_whole_plan = is_watcher.then(|| self.next_whole_plan.unwrap_or(Moment::after(SHORT_TICK)));
+        match self.next_whole_plan {
+            None => Extent::Beyond(0),
+            Some(due) if due.has_passed() => Extent::Everyone,
+            Some(_) => Extent::Beyond(FEW),
+        }
+    }
+
+    /// Fills in the look's plan.
+    pub fn decide(&mut self, look: &mut Look, us: &Waiter, extent: Extent) -> Result<()> {
+        let is_settled = |gpu: &Uuid| self.is_settled(gpu, look.taken);
+        let (input, viewpoint) = (look.input(), Viewpoint { us, is_settled: &is_settled });
+        let may_skip_queue = extent == Extent::Beyond(0) && look.entries.tickets.len() > FEW;
+        let alone = if may_skip_queue { policy::plan_alone(input, viewpoint)? } else { None };
+        let plan = alone.map_or_else(|| policy::plan(input, Some(viewpoint), extent), Ok)?;
+        if extent == Extent::Everyone {
+            self.next_whole_plan = Some(Moment::after(affordable(SHORT_TICK, Moment::now() - input.now)));
+        }
+        self.adopt(look, plan);
+        Ok(())
+    }
+
+    /// Brings our own verdict up to date with the look's newer claims and snapshot.
+    pub fn recheck(&mut self, look: &mut Look, us: &Waiter) {
+        let earlier = std::mem::take(&mut look.plan);
+        let is_settled = |gpu: &Uuid| self.is_settled(gpu, look.taken);
+        let plan = policy::recheck(look.input(), Viewpoint { us, is_settled: &is_settled }, earlier);
+        self.adopt(look, plan);
+    }
+
+    fn is_settled(&self, gpu: &Uuid, now: Moment) -> bool {
+        self.stable_for.is_zero() || self.qualified.get(gpu).is_some_and(|&since| now >= since + self.stable_for)
+    }
+
+    fn adopt(&mut self, look: &mut Look, plan: Plan) {
+        look.plan = plan;
         let qualifying = look.own_verdict().map(|verdict| look.uuids(verdict.qualifying.iter().copied()));
-        let since = |gpu: Uuid| (self.qualified.get(&gpu).copied().unwrap_or(now), gpu);
-        self.qualified = qualifying.into_iter().flatten().map(since).map(|(since, gpu)| (gpu, since)).collect();
+        let since = |gpu: &Uuid| self.qualified.get(gpu).copied().unwrap_or(look.taken);
+        self.qualified = qualifying.iter().flatten().map(|gpu| (gpu.clone(), since(gpu))).collect();
     }
 
     /// The GPUs that our record should show as closed to later requests.
@@ -52,10 +94,10 @@ impl Decider {
         self.closed.0.clone()
     }
 
-    /// When the next GPU will have qualified for as long as `--stable-for` asks.
-    pub fn next_settled(&self) -> Moment {
-        let ends = self.qualified.values().map(|&since| since + self.stable_for);
-        ends.filter(|end| !end.has_passed()).min().unwrap_or(Moment::NEVER)
+    /// When time alone calls for another look: a GPU will have settled, or the rest of the queue is to be judged.
+    pub fn next_due(&self, look: &Look) -> Moment {
+        let settled = self.qualified.values().map(|&since| since + self.stable_for).filter(|&end| end > look.taken);
+        settled.chain(self.next_whole_plan.filter(|_| !look.plan.is_complete)).min().unwrap_or(Moment::NEVER)
     }
 
     /// Time in which we did not watch a GPU does not count towards `--stable-for`.

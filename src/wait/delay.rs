@@ -1,16 +1,17 @@
 //! Causes of waiting that are not the policy's.
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::gpu::nvidia::nvml::DriverFailure;
 
 pub enum Delay {
     DriverSilent,
     /// Retried for a while, then final.
     Passing(Error),
+    /// No helper can be started. One who is in the queue waits that out.
+    OutOfProcesses(Error),
     LedgerBlocked(Option<u32>),
     /// Another program took the memory before our keeper could.
     Outrun,
-    Backlog(usize),
 }
 
 /// Why a step of the wait stopped short.
@@ -29,7 +30,10 @@ impl From<Delay> for Interruption {
 
 impl From<Error> for Interruption {
     fn from(error: Error) -> Self {
-        Self::Failed(error)
+        match error.kind {
+            ErrorKind::OutOfProcesses => Self::Delayed(Delay::OutOfProcesses(error)),
+            _ => Self::Failed(error),
+        }
     }
 }
 

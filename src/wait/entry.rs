@@ -1,50 +1,39 @@
 //! Our entry in the queue: the record, the signs of life, and who is ahead of us.
 //!
-//! Within a scope only the first waiter, the lead, watches the driver. It plans for everyone and
-//! wakes whoever has to act. The next few keep the driver open so as to start at once, and the rest
-//! sleep without it.
+//! Waiters that see the same machine form a scope, whoever their users are. The first of a scope
+//! is its watcher: it watches the driver, plans for them all, and wakes whoever has to act.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::time::Duration;
 
+use super::spec::ClaimSpec;
 use crate::error::Result;
-use crate::gpu::Snapshot;
+use crate::gpu::{Fault, Snapshot};
 use crate::grant::{Id, Uuid};
-use crate::ledger::format::{FORMAT, Label, Ticket, WaiterRecord};
-use crate::ledger::wake::{Wake, WakeSocket};
-use crate::ledger::{Ledger, OwnedRecord, Waiter};
-use crate::request::WaitOptions;
-use crate::sys::process::{boot_id, namespace};
+use crate::ledger::format::{FORMAT, Ticket, WaiterRecord};
+use crate::ledger::wake::{self, Wake, WakeSocket, Wakes};
+use crate::ledger::{Ledger, OwnedRecord, QueueRecords, Waiter};
+use crate::sys::process::{self, boot_id, namespace};
 use crate::sys::user::our_uid;
-use crate::units::Moment;
-
-/// How many of a scope's waiters keep the driver open, beyond one for each GPU.
-const SPARE: usize = 3;
-const LONGEST_FRONT: usize = 12;
 
 /// The same in every process of one build.
 fn digest(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
-/// The nearest waiters ahead of us in our scope that are awake, nearest first.
-pub struct Standing {
-    pub ahead: Vec<Waiter>,
-    /// How many of our scope's tickets precede ours.
-    pub backlog: usize,
-    front: usize,
-}
-
-impl Standing {
-    pub fn is_lead(&self) -> bool {
-        self.ahead.is_empty()
-    }
-
-    pub fn is_in_front(&self) -> bool {
-        self.ahead.len() < self.front
-    }
+pub enum Standing {
+    Watcher,
+    Follower {
+        /// The nearest waiter ahead of us in our scope that is awake.
+        ahead: Box<Waiter>,
+        /// That one is the watcher.
+        is_next: bool,
+        /// How many of our own user's waiters in this scope arrived before us.
+        backlog: usize,
+    },
 }
 
 pub struct QueueEntry {
@@ -52,50 +41,57 @@ pub struct QueueEntry {
     filed: Option<(OwnedRecord, Ticket, WaiterRecord)>,
     socket: Option<WakeSocket>,
     stable_for: Duration,
-    /// What sets our scope apart, other than the GPUs that we see.
+    /// What sets our scope apart, other than what the driver shows us.
     setting: u64,
-    front: usize,
+    /// Our scope in full. The ticket has half of it.
+    view: u64,
 }
 
 impl QueueEntry {
-    pub fn new(options: &WaitOptions, label: Label, arrived: Moment) -> Self {
-        let id = Id::random();
+    pub fn new(spec: &ClaimSpec<'_>) -> Self {
+        let (id, options) = (Id::random(), spec.options);
         let socket = WakeSocket::bind(id);
-        // Without a socket nobody can wake us, so we form a scope of our own and lead it.
+        // Without a socket nobody can wake us, so we form a scope of our own and watch for ourselves.
         let loner = socket.is_none().then_some(id);
-        // A lead reads the load only if it needs it, and looks no more often than its own interval.
-        let habits = (options.request.max_util.is_some(), options.interval);
-        let setting =
-            digest((env!("CARGO_PKG_VERSION"), boot_id(), ["pid", "net", "mnt"].map(namespace), habits, loner));
+        // Under `hidepid`, each user sees other processes.
+        let viewer = process::name(1).is_none().then(our_uid);
+        // A watcher looks no more often than its own interval.
+        let build = (env!("CARGO_PKG_VERSION"), boot_id(), options.interval);
+        let delay = options.stable_for.saturating_add(options.interval.unwrap_or_default());
         let record = WaiterRecord {
             format: FORMAT,
             boot: boot_id().to_owned(),
-            label,
+            label: spec.label.clone(),
+            delay_ms: Some(delay.as_millis().try_into().unwrap_or(u64::MAX)),
             request: Some(options.request.clone()),
             ..WaiterRecord::default()
         };
-        let ticket = Ticket { arrived, id, user: our_uid(), scope: 0, class: 0 };
+        let ticket = Ticket { arrived: spec.arrived, id, user: our_uid(), scope: 0, class: 0 };
         Self {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
             filed: None,
             socket,
             stable_for: options.stable_for,
-            setting,
-            front: SPARE,
+            setting: digest((build, ["pid", "net"].map(namespace), viewer, loner)),
+            view: 0,
         }
     }
 
-    pub fn id(&self) -> Id {
-        self.waiter.ticket.id
-    }
-
-    /// One who has gathered GPUs is like nobody else, and so heads a line of its own.
+    /// One who has gathered GPUs is like nobody else, and so has a class of its own.
     pub fn ask_for(&mut self, snapshot: &Snapshot, allowed: Vec<Uuid>, parent: Option<Id>, has_gathered: bool) {
         let Waiter { ticket, record, .. } = &mut self.waiter;
-        self.front = (snapshot.gpus.len() + SPARE).min(LONGEST_FRONT);
-        ticket.scope = digest((self.setting, snapshot.gpus.iter().map(|gpu| &gpu.uuid).collect::<Vec<_>>())) as u32;
-        ticket.class = digest((&record.request, &allowed, parent, self.stable_for, has_gathered.then_some(ticket.id)));
+        let gpus: Vec<(&Uuid, u32, bool)> =
+            snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
+        self.view = digest((self.setting, gpus, &snapshot.driver));
+        ticket.scope = self.view as u32;
+        let request = (&record.request, &allowed, parent, self.stable_for, has_gathered.then_some(ticket.id));
+        ticket.class = Ticket::class_of(digest(&allowed), digest(request));
         (record.allowed, record.parent) = (allowed, parent);
+    }
+
+    /// The name of the driver's reader that our user's waiters in this scope share.
+    pub fn reader_name(&self, ledger: &Path) -> String {
+        format!("gpurun/reader-{}-{:016x}", self.waiter.ticket.user, digest((self.view, ledger)))
     }
 
     pub fn has_waited(&self) -> bool {
@@ -103,67 +99,85 @@ impl QueueEntry {
     }
 
     pub fn is_filed(&self) -> bool {
-        self.filed.as_ref().is_some_and(|(own, ..)| own.is_filed())
+        self.filed.as_ref().is_some_and(|(file, ..)| file.is_filed())
     }
 
-    /// Brings our record up to date. Returns whether others could not see us until now.
+    /// Brings our record up to date. Returns whether our scope could not see us until now.
     pub fn file(&mut self, ledger: &Ledger) -> Result<bool> {
-        let was_filed = self.is_filed();
-        let is_current = self
-            .filed
-            .as_ref()
-            .is_some_and(|(_, ticket, record)| (ticket, record) == (&self.waiter.ticket, &self.waiter.record));
-        if !(was_filed && is_current)
-            && let Some(own) = ledger.enqueue(&self.waiter)?
+        let Waiter { ticket, record, .. } = &self.waiter;
+        let filed = self.filed.as_ref().filter(|(file, ..)| file.is_filed());
+        let is_new = filed.is_none_or(|(_, filed, _)| filed.scope != ticket.scope);
+        if filed.is_none_or(|filed| (&filed.1, &filed.2) != (ticket, record))
+            && let Some(file) = ledger.enqueue(&self.waiter)?
         {
-            self.filed = Some((own, self.waiter.ticket, self.waiter.record.clone()));
+            self.filed = Some((file, *ticket, record.clone()));
         }
-        Ok(!was_filed)
+        Ok(is_new)
     }
 
     pub fn touch(&self) {
-        self.filed.iter().for_each(|(own, ..)| own.touch());
+        self.filed.iter().for_each(|(file, ..)| file.touch());
     }
 
     pub fn standing(&self, ledger: &Ledger, tickets: &[Ticket]) -> Result<Standing> {
         let us = self.waiter.ticket;
-        let earlier =
-            || tickets.iter().filter(|ticket| ticket.shares_scope(&us) && ticket.id != us.id && **ticket < us);
-        let ahead = earlier()
-            .rev()
-            .filter_map(|&ticket| ledger.awake_waiter(ticket).transpose())
-            .take(self.front)
-            .collect::<Result<_>>()?;
-        Ok(Standing { ahead, backlog: earlier().count(), front: self.front })
+        let earlier = &tickets[..tickets.partition_point(|ticket| *ticket < us)];
+        let in_scope = || earlier.iter().filter(|ticket| ticket.scope == us.scope && ticket.id != us.id);
+        let mut awake = in_scope().rev().filter_map(|&ticket| ledger.awake_waiter(ticket).transpose());
+        let Some(ahead) = awake.next().transpose()? else { return Ok(Standing::Watcher) };
+        let backlog = in_scope().filter(|ticket| ticket.user == us.user).count();
+        Ok(Standing::Follower { ahead: Box::new(ahead), is_next: awake.next().is_none(), backlog })
     }
 
     pub fn wake_socket(&self) -> Option<BorrowedFd<'_>> {
         self.socket.as_ref().map(WakeSocket::as_fd)
     }
 
-    pub fn receive(&self) -> Option<Wake> {
-        self.socket.as_ref()?.receive()
+    pub fn receive(&self) -> Wakes {
+        self.socket.as_ref().map(WakeSocket::receive).unwrap_or_default()
     }
 
-    pub fn wake(&self, waiter: Id, wake: Wake) -> bool {
-        self.socket.as_ref().is_some_and(|socket| socket.send(waiter, wake))
-    }
-
-    /// Tells every scope's lead, and the front of our own, that the ledger has changed.
-    pub fn announce(&self, tickets: &[Ticket]) {
-        /// Where this many in a row do not answer, they are dead or in another network namespace.
-        const SILENT: usize = 16;
+    /// Tells every scope's watcher that the ledger has changed. In 0.1.1 each user has a watcher
+    /// of its own, so in other scopes than ours each user's first waiter is told.
+    pub fn announce(&self, ledger: &Ledger, tickets: &[Ticket]) {
         let us = self.waiter.ticket;
-        let mut tally: HashMap<(u32, u32), (usize, usize)> = HashMap::new();
-        for ticket in tickets.iter().filter(|ticket| ticket.id != us.id) {
-            let (answered, silent) = tally.entry((ticket.user, ticket.scope)).or_default();
-            if *answered < if ticket.shares_scope(&us) { self.front } else { 1 } && *silent < SILENT {
-                *if self.wake(ticket.id, Wake::QueueChanged) { answered } else { silent } += 1;
+        self.wake_first(ledger, tickets, |ticket| {
+            Some((ticket.scope, (ticket.scope != us.scope).then_some(ticket.user)))
+        });
+    }
+
+    /// Tells our own scope's watcher that we are here.
+    pub fn announce_arrival(&self, ledger: &Ledger, tickets: &[Ticket]) {
+        self.wake_first(ledger, tickets, |ticket| (ticket.scope == self.waiter.ticket.scope).then_some(()));
+    }
+
+    /// Leaves the queue and says so. Our user's next waiter takes over the shared reader.
+    pub fn leave(&mut self, ledger: &Ledger, tickets: &[Ticket]) {
+        let us = self.waiter.ticket;
+        // The socket goes first. Of two that leave at once, one then finds the other gone, and tells the next.
+        self.socket = None;
+        if self.filed.take().is_none() {
+            return self.announce(ledger, tickets);
+        }
+        // In a short queue, one who has joined since our look may be the one to tell.
+        let relisted = (tickets.len() < 64).then(|| ledger.tickets().ok()).flatten();
+        let tickets = relisted.as_deref().unwrap_or(tickets);
+        self.announce(ledger, tickets);
+        self.wake_first(ledger, tickets, |ticket| ((ticket.user, ticket.scope) == (us.user, us.scope)).then_some(()));
+    }
+
+    /// Wakes the first waiter of each group that is awake and answers.
+    fn wake_first<G: Hash + Eq>(&self, ledger: &Ledger, tickets: &[Ticket], group: impl Fn(&Ticket) -> Option<G>) {
+        /// Where this many do not answer, they are in another network namespace.
+        const ATTEMPTS: usize = 32;
+        let mut attempts_left: HashMap<G, usize> = HashMap::new();
+        for ticket in tickets.iter().filter(|ticket| ticket.id != self.waiter.ticket.id) {
+            let Some(left) = group(ticket).map(|group| attempts_left.entry(group).or_insert(ATTEMPTS)) else {
+                continue;
+            };
+            if *left > 0 && ledger.was_heard_from(*ticket) {
+                *left = if wake::send(ticket.id, Wake::QueueChanged) { 0 } else { *left - 1 };
             }
         }
-    }
-
-    pub fn leave(&mut self) {
-        self.filed = None;
     }
 }

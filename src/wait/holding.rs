@@ -1,8 +1,9 @@
 //! The keeper of a waiter that holds memory, and the GPUs that it has gathered so far.
 
 use super::context::Context;
+use super::delay::{Attempt, Delay};
 use super::look::Look;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::grant::Uuid;
 use crate::keeper::{HoldTarget, KeeperHandle};
 use crate::ledger::format::{ClaimKind, Share};
@@ -20,11 +21,13 @@ pub struct Holding<'a> {
     cx: Context<'a>,
     pub keeper: Option<KeeperHandle>,
     pub gathered: Option<Gathered>,
+    /// CUDA has started once, so a later failure may pass.
+    has_worked: bool,
 }
 
 impl<'a> Holding<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, keeper: None, gathered: None }
+        Self { cx, keeper: None, gathered: None, has_worked: false }
     }
 
     /// Starts the keeper, if we need one and have none.
@@ -35,10 +38,23 @@ impl<'a> Holding<'a> {
         Ok(())
     }
 
-    /// A libcuda that cannot be used must fail now, not after the wait.
-    pub fn prepare(&mut self, look: &Look) -> Result<()> {
+    /// Has a keeper ready to hold, if we need one.
+    pub fn prepare(&mut self, look: &Look) -> Attempt<()> {
         self.start_keeper(&look.usable())?;
-        self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.ready(self.cx.signals, self.cx.spec.patience()))
+        match self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.ready(self.cx.signals, self.cx.spec.patience())) {
+            Ok(()) => self.has_worked = true,
+            Err(error) if self.has_worked && error.kind == ErrorKind::Failed => {
+                self.release();
+                return Err(Delay::Passing(error).into());
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    /// A libcuda that cannot be used must fail now, not after the wait.
+    pub fn check_once(&mut self, look: &Look) -> Attempt<()> {
+        if self.has_worked { Ok(()) } else { self.prepare(look) }
     }
 
     /// A keeper gives back what it has gathered when it hears nothing from us.
@@ -70,7 +86,7 @@ impl<'a> Holding<'a> {
         self.keeper.take_if(|keeper| !targets.iter().all(|target| keeper.reaches(&target.gpu)));
         self.start_keeper(&look.uuids(placements.iter().map(|placement| placement.gpu)))?;
         let Context { signals, spec, .. } = self.cx;
-        self.keeper.as_mut().map_or(Ok(true), |keeper| keeper.take(look.us, targets, signals, spec.patience()))
+        self.keeper.as_mut().map_or(Ok(true), |keeper| keeper.take(look.us.id, targets, signals, spec.patience()))
     }
 }
 

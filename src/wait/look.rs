@@ -1,18 +1,20 @@
 //! One look at the ledger and the driver, and what the policy made of it.
 
 use crate::gpu::Snapshot;
-use crate::grant::{Id, Uuid};
+use crate::grant::Uuid;
+use crate::ledger::format::Ticket;
 use crate::ledger::{Entries, Ledger};
 use crate::owners::Owners;
-use crate::policy::{Decision, PolicyInput, Verdict};
+use crate::policy::{Decision, Plan, PolicyInput, Verdict};
 use crate::units::Moment;
 
 pub struct Look {
     /// Whose look it is.
-    pub us: Id,
+    pub us: Ticket,
     pub ledger: Ledger,
     pub entries: Entries,
     pub snapshot: Snapshot,
+    pub has_load: bool,
     pub began: Moment,
     /// When the snapshot was complete.
     pub taken: Moment,
@@ -20,12 +22,13 @@ pub struct Look {
     /// Why each GPU is out of bounds, if it is.
     pub bars: Vec<Option<String>>,
     /// Empty until the policy has decided.
-    pub verdicts: Vec<Verdict>,
+    pub plan: Plan,
 }
 
 impl Look {
     pub fn input(&self) -> PolicyInput<'_> {
-        PolicyInput { snapshot: &self.snapshot, entries: &self.entries, owners: &self.owners, now: self.taken }
+        let Self { snapshot, entries, ledger, owners, .. } = self;
+        PolicyInput { snapshot, entries, records: ledger, owners, now: Moment::now() }
     }
 
     pub fn uuids(&self, gpus: impl IntoIterator<Item = usize>) -> Vec<Uuid> {
@@ -41,19 +44,21 @@ impl Look {
 
     /// `None` where one who asks for the same waits ahead of us.
     pub fn own_verdict(&self) -> Option<&Verdict> {
-        self.verdicts.iter().find(|verdict| verdict.waiter == self.us)
+        self.plan.verdicts.iter().find(|verdict| verdict.id() == self.us.id)
     }
 
     pub fn own_decision(&self) -> Option<&Decision> {
         self.own_verdict().map(|verdict| &verdict.decision)
     }
 
-    /// The load takes milliseconds to read, and matters only where there is a choice of GPUs.
-    pub fn needs_load(&self) -> bool {
+    /// The load takes milliseconds to read. It matters where somebody limits it, or where we have a choice of GPUs.
+    pub fn lacks_load(&self) -> bool {
+        let limits_load =
+            |verdict: &Verdict| verdict.waiter.record.request.as_ref().is_some_and(|it| it.max_util.is_some());
         let has_choice = match self.own_decision() {
             Some(Decision::Start { placements, reason }) => reason.qualifying() > placements.len(),
             _ => false,
         };
-        has_choice && self.snapshot.gpus.iter().all(|gpu| gpu.load.is_none())
+        !self.has_load && (has_choice || self.plan.verdicts.iter().any(limits_load))
     }
 }

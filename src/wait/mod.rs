@@ -5,12 +5,14 @@ mod commit;
 mod context;
 mod decide;
 mod delay;
+mod driver;
 mod entry;
 mod exits;
 mod granted;
 mod holding;
 mod look;
 mod observe;
+mod prompt;
 mod report;
 mod schedule;
 mod sleep;
@@ -22,7 +24,7 @@ use self::commit::Commit;
 use self::context::Context;
 use self::decide::Decider;
 use self::delay::{Attempt, Delay, Interruption};
-use self::entry::QueueEntry;
+use self::entry::{QueueEntry, Standing};
 pub use self::granted::Granted;
 use self::holding::Holding;
 use self::look::Look;
@@ -30,14 +32,14 @@ use self::observe::Observer;
 use self::report::Progress;
 use self::sleep::{Sleeper, Upkeep};
 pub use self::spec::ClaimSpec;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::keeper;
 use crate::ledger::Ledger;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
 use crate::view::reporter::Reporter;
 
-/// How long errors of the driver are retried.
+/// How long errors of the driver are retried, and the lack of processes before a first look.
 const GRACE: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(250);
 
@@ -48,25 +50,16 @@ struct Wait<'a> {
     decider: Decider,
     holding: Holding<'a>,
     sleeper: Sleeper<'a>,
-    /// Since when every look has failed.
-    failing_since: Option<Moment>,
 }
 
 pub fn until_granted(spec: &ClaimSpec<'_>, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
     let (progress, ledger_path) = (&Progress::new(spec, signals, reporter), &Ledger::path());
     let cx = Context { spec, signals, reporter, progress, ledger_path };
     let mut observer = Observer::new(cx);
-    // First, so that the driver starts while we do the rest.
-    observer.open_driver()?;
-    let mut wait = Wait {
-        cx,
-        entry: QueueEntry::new(spec.options, spec.label.clone(), spec.arrived),
-        observer,
-        decider: Decider::new(spec.options),
-        holding: Holding::new(cx),
-        sleeper: Sleeper::new(cx),
-        failing_since: None,
-    };
+    // First, so that the driver starts while we do the rest. A failure shows again in the first look.
+    let _ = observer.driver.open();
+    let (entry, decider) = (QueueEntry::new(spec), Decider::new(spec.options));
+    let mut wait = Wait { cx, entry, observer, decider, holding: Holding::new(cx), sleeper: Sleeper::new(cx) };
     let outcome = wait.run();
     reporter.clear();
     if outcome.is_err() {
@@ -77,14 +70,14 @@ pub fn until_granted(spec: &ClaimSpec<'_>, signals: &Signals, reporter: &Reporte
 
 impl Wait<'_> {
     fn run(&mut self) -> Result<Granted> {
+        let mut failing_since = None;
         loop {
-            self.entry.touch();
             self.holding.heartbeat();
             self.cx.spec.check_holder()?;
             match self.step() {
                 Ok(Some(granted)) => return Ok(granted),
-                Ok(None) => {}
-                Err(Interruption::Delayed(delay)) => self.retry(delay)?,
+                Ok(None) => failing_since = None,
+                Err(Interruption::Delayed(delay)) => self.retry(delay, &mut failing_since)?,
                 Err(Interruption::Failed(error)) => return Err(error),
             }
             if self.cx.spec.patience().has_passed() {
@@ -95,68 +88,92 @@ impl Wait<'_> {
 
     /// Observe, decide, then commit or sleep.
     fn step(&mut self) -> Attempt<Option<Granted>> {
-        let has_gathered = self.holding.gathered.is_some();
-        let mut look = self.observer.observe(&mut self.entry, has_gathered, false)?;
-        self.decider.decide(&mut look);
-        if look.needs_load() {
-            look = self.observer.observe(&mut self.entry, has_gathered, true)?;
-            self.decider.decide(&mut look);
-        }
-        self.failing_since = None;
-        self.holding.prepare(&look)?;
+        let mut look = self.observer.observe(&mut self.entry, self.holding.gathered.is_some())?;
+        let standing = self.decide(&mut look)?;
         match commit::wanted(self.cx.spec, &look, &self.holding) {
             Some(_) => self.commit(look),
-            None => self.sleep(look).map(|()| None),
+            None => self.sleep(look, standing).map(|()| None),
         }
+    }
+
+    fn decide(&mut self, look: &mut Look) -> Attempt<Standing> {
+        let standing = self.entry.standing(&look.ledger, &look.entries.tickets)?;
+        let extent = self.decider.extent(self.entry.has_waited() && matches!(standing, Standing::Watcher));
+        self.decider.decide(look, &self.entry.waiter, extent)?;
+        if look.lacks_load() {
+            self.observer.refresh(look, true)?;
+            self.decider.decide(look, &self.entry.waiter, extent)?;
+        }
+        Ok(standing)
     }
 
     fn commit(&mut self, mut look: Look) -> Attempt<Option<Granted>> {
-        let (claim, record) =
-            match commit::commit(self.cx, &mut look, &self.entry.waiter, &mut self.decider, &mut self.holding)? {
-                Commit::Claimed(claim, record) => (claim, *record),
-                Commit::Gathered => {
-                    self.entry.announce(&look.entries.tickets);
-                    return Ok(None);
-                }
-                Commit::Outdated => return Ok(None),
-            };
-        self.entry.leave();
-        self.entry.announce(&look.entries.tickets);
-        self.cx.progress.report_each_gpu(&look);
-        keeper::await_reservations(&look.ledger, &record, &look.entries, self.cx.signals)?;
-        let (keeper, usable, waited) = (self.holding.keeper.take(), look.usable().len(), self.cx.progress.waited());
-        Ok(Some(Granted { id: look.us, keeper, claim, record, usable, snapshot: look.snapshot, waited }))
+        let Self { cx, entry, observer, decider, holding, sleeper } = self;
+        // Those ahead of us that may start too need not wait to be told until we have.
+        sleeper.prompter.prompt(&look, false)?;
+        let (claim, record) = match commit::commit(*cx, &mut look, &entry.waiter, observer, decider, holding)? {
+            Commit::Claimed(claim, record) => (claim, *record),
+            Commit::Gathered => {
+                entry.announce(&look.ledger, &look.entries.tickets);
+                return Ok(None);
+            }
+            Commit::Outdated => return Ok(None),
+        };
+        entry.leave(&look.ledger, &look.entries.tickets);
+        cx.progress.report_each_gpu(&look);
+        keeper::await_reservations(&look.ledger, &record, &look.entries, cx.signals)?;
+        let (keeper, usable, waited) = (holding.keeper.take(), look.usable().len(), cx.progress.waited());
+        Ok(Some(Granted { id: look.us.id, keeper, claim, record, usable, snapshot: look.snapshot, waited }))
     }
 
-    fn sleep(&mut self, look: Look) -> Attempt<()> {
-        let Self { cx, entry, observer, decider, holding, sleeper, .. } = self;
+    fn sleep(&mut self, mut look: Look, mut standing: Standing) -> Attempt<()> {
+        let Self { cx, entry, observer, decider, holding, sleeper } = self;
+        holding.check_once(&look)?;
         if cx.spec.is_single_look() {
-            cx.progress.report_reason(&look, entry.waiter.ticket);
+            cx.progress.report_reason(&look, &entry.waiter);
             return Err(cx.progress.give_up().into());
         }
         entry.waiter.record.closes = decider.closures(&look);
-        // Nobody could wake us before we were filed, so we may have missed a change.
-        if !entry.file(&look.ledger)? || cx.spec.options.interval.is_some() {
-            cx.progress.report_reason(&look, entry.waiter.ticket);
-            sleeper.sleep(look, decider, Upkeep { entry, observer, holding })?;
+        entry.touch();
+        observer.driver.share(entry.reader_name(cx.ledger_path));
+        if entry.file(&look.ledger)? {
+            // Nobody could wake us until now, so a change may have been missed. The watcher looks for it.
+            look.entries.tickets = look.ledger.tickets()?;
+            standing = entry.standing(&look.ledger, &look.entries.tickets)?;
+            entry.announce_arrival(&look.ledger, &look.entries.tickets);
+            if matches!(standing, Standing::Watcher) && cx.spec.options.interval.is_none() {
+                return Ok(());
+            }
         }
+        cx.progress.report_reason(&look, &entry.waiter);
+        sleeper.sleep(look, standing, decider, Upkeep { entry, driver: &mut observer.driver, holding })?;
+        entry.touch();
         Ok(())
     }
 
-    fn retry(&mut self, delay: Delay) -> Result<()> {
+    fn retry(&mut self, delay: Delay, failing_since: &mut Option<Moment>) -> Result<()> {
         let Context { spec, signals, progress, ledger_path, .. } = self.cx;
-        if let Delay::Passing(error) = &delay {
-            let grace = if spec.is_single_look() { RETRY * 2 } else { GRACE };
-            if (*self.failing_since.get_or_insert_with(Moment::now) + grace).has_passed() {
-                return Err(error.clone());
+        match &delay {
+            // We give no sign of life meanwhile, so other users' waiters go on without us.
+            Delay::OutOfProcesses(_) if self.entry.has_waited() => *failing_since = None,
+            Delay::Passing(error) | Delay::OutOfProcesses(error) => {
+                let grace = if spec.is_single_look() { RETRY * 2 } else { GRACE };
+                if (*failing_since.get_or_insert_with(Moment::now) + grace).has_passed() {
+                    return Err(error.clone());
+                }
+                self.entry.touch();
+                self.observer.driver.restart();
+                self.decider.stop_watching();
             }
-            self.observer.close_driver();
-            self.decider.stop_watching();
-        } else if spec.is_single_look() {
-            progress.report_delay(&delay);
-            return Err(progress.give_up());
-        } else if self.observer.has_looked() {
-            self.entry.file(&Ledger::open(ledger_path)?)?;
+            _ if spec.is_single_look() => {
+                progress.report_delay(&delay);
+                return Err(progress.give_up());
+            }
+            _ if self.observer.has_looked() => {
+                self.entry.touch();
+                self.entry.file(&Ledger::open(ledger_path)?)?;
+            }
+            _ => {}
         }
         progress.report_delay(&delay);
         signals.sleep(&[], Moment::after(RETRY).min(spec.patience())).map(drop)
@@ -164,13 +181,25 @@ impl Wait<'_> {
 
     /// Leaves the queue without a grant.
     fn withdraw(&mut self) {
-        if self.entry.has_waited() {
-            self.entry.leave();
-            self.holding.release();
-            if self.observer.has_driver_open() {
-                let tickets = Ledger::open(self.cx.ledger_path).and_then(|ledger| ledger.tickets());
-                self.entry.announce(&tickets.unwrap_or_default());
+        self.holding.release();
+        if let Some(ledger) = self.entry.has_waited().then(|| Ledger::open(self.cx.ledger_path).ok()).flatten() {
+            self.entry.leave(&ledger, &ledger.tickets().unwrap_or_default());
+        }
+    }
+}
+
+/// For a helper that is needed after the grant: waits out a lack of processes, as the queue does.
+pub fn patiently<T>(signals: &Signals, reporter: &Reporter, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut has_said_so = false;
+    loop {
+        match attempt() {
+            Err(error) if error.kind == ErrorKind::OutOfProcesses => {
+                if !std::mem::replace(&mut has_said_so, true) {
+                    reporter.warn(&format!("{}; trying again", error.message));
+                }
+                signals.sleep(&[], Moment::after(RETRY))?;
             }
+            outcome => return outcome,
         }
     }
 }

@@ -1,73 +1,44 @@
 //! Reads the ledger and the driver.
 
-use std::os::fd::BorrowedFd;
-use std::time::Duration;
-
 use super::bounds::{self, Bounds};
 use super::context::Context;
 use super::delay::{Attempt, Delay};
+use super::driver::DriverLink;
 use super::entry::QueueEntry;
 use super::look::Look;
-use crate::error::Result;
+use crate::error::Error;
 use crate::gpu::nvidia::nvml::Extras;
-use crate::gpu::reader::{Answer, Reader, Watch};
 use crate::gpu::visible::VisibleGpus;
-use crate::ledger::{Ledger, Line, Reach};
+use crate::ledger::Ledger;
 use crate::owners;
+use crate::policy::Plan;
 use crate::units::Moment;
-
-const SLOW_DRIVER: Duration = Duration::from_secs(2);
 
 pub struct Observer<'a> {
     cx: Context<'a>,
-    reader: Option<Reader>,
+    pub driver: DriverLink<'a>,
     /// Worked out once: a card that is lost later must not shift the meaning of an inherited index.
     visible: Option<VisibleGpus>,
 }
 
 impl<'a> Observer<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, reader: None, visible: None }
-    }
-
-    pub fn open_driver(&mut self) -> Result<()> {
-        if self.reader.is_none() {
-            self.reader = Some(Reader::start()?);
-        }
-        Ok(())
-    }
-
-    pub fn close_driver(&mut self) {
-        self.reader = None;
-    }
-
-    pub fn has_driver_open(&self) -> bool {
-        self.reader.is_some()
+        Self { cx, driver: DriverLink::new(cx), visible: None }
     }
 
     pub fn has_looked(&self) -> bool {
         self.visible.is_some()
     }
 
-    /// Until the next look, the descriptor becomes readable when a GPU's free memory leaves its range.
-    pub fn watch(&self, watches: Vec<Watch>) -> Option<BorrowedFd<'_>> {
-        self.reader.as_ref().map(|reader| reader.watch(watches))
-    }
-
     /// Also brings what `entry` asks for up to date.
-    pub fn observe(&mut self, entry: &mut QueueEntry, has_gathered: bool, wants_load: bool) -> Attempt<Look> {
+    pub fn observe(&mut self, entry: &mut QueueEntry, has_gathered: bool) -> Attempt<Look> {
         let (cx, began) = (self.cx, Moment::now());
-        let mut reader = self.reader.take().map_or_else(Reader::start, Ok)?;
-        self.await_driver(|until| reader.ready(cx.signals, until))?;
+        self.driver.ready()?;
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
         let ledger = Ledger::open(cx.ledger_path)?;
-        let mut entries = ledger.entries(Some(&entry.waiter))?;
-        let limits_load =
-            |line: &Line| line.head.record.request.as_ref().is_some_and(|request| request.max_util.is_some());
-        let load = wants_load || entries.lines.iter().any(limits_load);
-        reader.order(Extras { load, links: cx.spec.options.request.count.is_several() });
-        let (snapshot, taken) = self.await_driver(|until| reader.collect(cx.signals, until))?;
-        self.reader = Some(reader);
+        let entries = ledger.entries()?;
+        let has_load = cx.spec.options.request.max_util.is_some();
+        let (snapshot, taken) = self.driver.snapshot(self.extras(has_load))?;
 
         let parent = bounds::parent(&entries.claims);
         let visible = match &mut self.visible {
@@ -75,25 +46,24 @@ impl<'a> Observer<'a> {
             empty => empty.insert(bounds::inherited(cx, &snapshot, parent.is_some())?),
         };
         let Bounds { bars, allowed } = Bounds::check(cx.spec, visible, parent, &snapshot, entry.has_waited())?;
-        let before = entry.waiter.ticket;
         entry.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), has_gathered);
-        if entry.waiter.ticket != before {
-            ledger.regroup(&mut entries, &entry.waiter, Reach::UpToUs)?;
-        }
-        let owners = owners::find(&snapshot, &entries.claims);
-        Ok(Look { us: entry.id(), ledger, entries, snapshot, began, taken, owners, bars, verdicts: Vec::new() })
+        let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));
+        Ok(Look { us, ledger, entries, snapshot, has_load, began, taken, owners, bars, plan: Plan::default() })
     }
 
-    /// Says so when the driver is slow. We give no sign of life meanwhile, so the queue moves on without us.
-    fn await_driver<T>(&self, mut listen: impl FnMut(Moment) -> Result<Answer<T>>) -> Attempt<T> {
-        let patience = self.cx.spec.patience();
-        loop {
-            match listen(patience.min(Moment::after(SLOW_DRIVER)))? {
-                Answer::Got(value) => return Ok(value),
-                Answer::Failed(failure) => return Err(failure.into()),
-                Answer::Late if patience.has_passed() => return Err(Delay::DriverSilent.into()),
-                Answer::Late => self.cx.progress.report_delay(&Delay::DriverSilent),
-            }
+    /// Reads the claims and the driver again, and leaves the queue and the plan as they were.
+    pub fn refresh(&mut self, look: &mut Look, with_load: bool) -> Attempt<()> {
+        look.entries.set_claims(look.ledger.claims()?);
+        let (snapshot, taken) = self.driver.snapshot(self.extras(with_load))?;
+        if !snapshot.gpus.iter().map(|gpu| &gpu.uuid).eq(look.snapshot.gpus.iter().map(|gpu| &gpu.uuid)) {
+            return Err(Delay::Passing(Error::no_gpu("the driver's list of GPUs keeps changing")).into());
         }
+        look.owners = owners::find(&snapshot, &look.entries.claims);
+        (look.snapshot, look.taken, look.has_load) = (snapshot, taken, with_load);
+        Ok(())
+    }
+
+    fn extras(&self, load: bool) -> Extras {
+        Extras { load, links: self.cx.spec.options.request.count.is_several() }
     }
 }

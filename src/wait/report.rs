@@ -7,8 +7,9 @@ use super::delay::Delay;
 use super::look::Look;
 use super::spec::ClaimSpec;
 use crate::error::{Error, ErrorKind};
-use crate::ledger::format::Ticket;
-use crate::policy::{self, Decision, order};
+use crate::ledger::Waiter;
+use crate::policy::Decision;
+use crate::policy::order::Order;
 use crate::sys::signals::Signals;
 use crate::units::{Moment, format_duration};
 use crate::view::names::Names;
@@ -31,24 +32,24 @@ impl<'a> Progress<'a> {
     pub fn report_delay(&self, delay: &Delay) {
         let text = match delay {
             Delay::DriverSilent => "the NVIDIA driver does not answer".to_owned(),
-            Delay::Passing(error) => format!("{}; trying again", error.message),
+            Delay::Passing(error) | Delay::OutOfProcesses(error) => format!("{}; trying again", error.message),
             Delay::LedgerBlocked(Some(pid)) => {
                 format!("the ledger is locked by {}, which may be stopped", self.names.process(*pid))
             }
             Delay::LedgerBlocked(None) => "the ledger is locked by a process in another PID namespace".to_owned(),
             Delay::Outrun => "another program took the memory before it could be held".to_owned(),
-            Delay::Backlog(ahead) => format!("behind {ahead} earlier requests of yours"),
         };
         self.say(WaitMessage::new(text, std::mem::discriminant(delay)), || None);
     }
 
-    pub fn report_reason(&self, look: &Look, us: Ticket) {
-        let Some(verdict) = policy::verdict_for(&look.verdicts, &look.entries, us.id) else { return };
-        let message = Explainer { input: &look.input(), names: &self.names }.message(verdict, us.id);
+    pub fn report_reason(&self, look: &Look, us: &Waiter) {
+        let message = match look.plan.verdict_for(look.us) {
+            Some(verdict) => Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict),
+            None => return,
+        };
         let place = || {
-            let queue = order::rotation(&look.entries);
-            let later = look.entries.tickets.iter().filter(|ticket| us.precedes(ticket)).count();
-            Some((queue.iter().position(|ticket| ticket.id == us.id)? + 1, queue.len() + later))
+            let queue = Order::new(look.input(), Some(us)).rotation().ok()?;
+            Some((queue.iter().position(|ticket| ticket.id == look.us.id)? + 1, queue.len()))
         };
         if self.say(message, place) || self.spec.is_single_look() {
             self.report_each_gpu(look);
@@ -64,9 +65,8 @@ impl<'a> Progress<'a> {
 
     /// Under `--verbose`, a line for each GPU.
     pub fn report_each_gpu(&self, look: &Look) {
-        let verdict = policy::verdict_for(&look.verdicts, &look.entries, look.us);
-        let Some(verdict) = verdict.filter(|_| self.reporter.is_verbose()) else { return };
-        let explainer = Explainer { input: &look.input(), names: &self.names };
+        let Some(verdict) = look.plan.verdict_for(look.us).filter(|_| self.reporter.is_verbose()) else { return };
+        let explainer = Explainer { input: &look.input(), plan: &look.plan, names: &self.names };
         let taken = match look.own_decision() {
             Some(Decision::Start { placements, .. }) => &placements[..],
             _ => &[],

@@ -1,4 +1,4 @@
-//! What a watching waiter sleeps on, and for how long at most. Pure: no clock, file or driver.
+//! What a waiter sleeps on, and for how long at most. Pure: no clock, file or driver.
 
 use std::time::Duration;
 
@@ -14,6 +14,8 @@ use crate::units::{Mib, Moment};
 #[derive(Clone, Copy, Default)]
 pub struct Situation {
     pub us: Ticket,
+    /// It watches for its whole scope, and not just for itself.
+    pub is_watcher: bool,
     pub look_cost: Duration,
     /// `--stable-for` must see memory go as well as come.
     pub must_see_breaks: bool,
@@ -30,11 +32,15 @@ pub struct Schedule {
     pub memory: Vec<Watch>,
 }
 
-pub fn for_watcher(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Situation) -> Schedule {
+/// For one that watches the driver.
+pub fn watching(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Situation) -> Schedule {
+    let is_ours = |it: Ticket| {
+        if situation.is_watcher { it.scope == situation.us.scope } else { it.line() == situation.us.line() }
+    };
     // What stands in the way on each GPU, for us and for everyone whom we watch for.
     let obstacles: Vec<(usize, Option<Obstacle>)> = verdicts
         .iter()
-        .filter(|verdict| input.entries.lines[verdict.line].head.ticket.shares_scope(&situation.us))
+        .filter(|verdict| is_ours(verdict.waiter.ticket))
         .flat_map(|verdict| verdict.reason().each.iter().copied())
         .collect();
     let is_wanted = |gpu: usize| obstacles.iter().any(|&(wanted, _)| wanted == gpu);
@@ -50,7 +56,7 @@ pub fn for_watcher(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Sit
     let any = |is_such: fn(Obstacle) -> bool| obstacles.iter().filter_map(|&(_, obstacle)| obstacle).any(is_such);
     let tick = if has_hidden_holder || situation.is_restless || any(needs_polling) {
         SHORT_TICK
-    } else if is_queue_moving(input, verdicts) || situation.has_more_to_say || any(|it| it == Obstacle::Fault) {
+    } else if is_queue_moving(verdicts) || situation.has_more_to_say || any(|it| it == Obstacle::Fault) {
         TICK
     } else {
         LONG_TICK
@@ -66,6 +72,15 @@ pub fn for_watcher(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Sit
     Schedule { until, exits, memory: watched.map(|(_, gpu)| range(gpu, situation.must_see_breaks)).collect() }
 }
 
+/// The time between the looks of one that leaves the watching to another. They keep its reason
+/// current, and find what the watcher cannot see. They grow rarer so fast with the `backlog` of its
+/// own user that a queue of any length costs less than two waiters at its front.
+pub fn following(backlog: usize, has_live_line: bool) -> Duration {
+    const LONGEST: Duration = Duration::from_secs(3600);
+    let rank = u32::try_from(backlog + 1).unwrap_or(u32::MAX);
+    (if has_live_line { TICK } else { LONG_TICK }).saturating_mul(rank.saturating_mul(rank)).min(LONGEST)
+}
+
 /// Looks that are slow are made less often, so that they take a tenth of the time.
 pub fn affordable(tick: Duration, look_cost: Duration) -> Duration {
     tick.max((look_cost * 10).min(TICK))
@@ -76,7 +91,7 @@ fn needs_polling(obstacle: Obstacle) -> bool {
 }
 
 /// A waiter that has its turn, or has closed GPUs, may be suspended without a word.
-fn is_queue_moving(input: &PolicyInput<'_>, verdicts: &[Verdict]) -> bool {
+fn is_queue_moving(verdicts: &[Verdict]) -> bool {
     let is_taken_at_its_word = |record: &WaiterRecord| !record.closes.is_empty() || record.request.is_none();
     let keeps_gpus = |decision: &Decision| match decision {
         Decision::Start { .. } => true,
@@ -84,8 +99,7 @@ fn is_queue_moving(input: &PolicyInput<'_>, verdicts: &[Verdict]) -> bool {
             *is_settling || !closes.is_empty() || !gathers.is_empty()
         }
     };
-    input.entries.lines.iter().any(|line| is_taken_at_its_word(&line.head.record))
-        || verdicts.iter().any(|verdict| keeps_gpus(&verdict.decision))
+    verdicts.iter().any(|verdict| is_taken_at_its_word(&verdict.waiter.record) || keeps_gpus(&verdict.decision))
 }
 
 fn range(gpu: &Gpu, must_see_breaks: bool) -> Watch {

@@ -1,22 +1,22 @@
 //! Sleeping between looks, for exactly as long as nothing that matters happens.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use super::context::Context;
 use super::decide::Decider;
-use super::delay::Delay;
+use super::driver::DriverLink;
 use super::entry::{QueueEntry, Standing};
 use super::exits::{Coverage, Exits};
 use super::holding::Holding;
 use super::look::Look;
-use super::observe::Observer;
+use super::prompt::Prompter;
 use super::schedule::{self, Situation};
 use crate::error::Result;
 use crate::grant::Uuid;
-use crate::ledger::wake::Wake;
-use crate::ledger::{Ledger, Reach};
-use crate::policy::{Decision, PolicyInput, Verdict};
+use crate::ledger::Ledger;
+use crate::policy::Decision;
 use crate::sys::process::pidfd;
+use crate::sys::startup::trim_heap;
 use crate::timing::{HEARTBEAT, RELIEF_TICK, SHORT_TICK, TICK};
 use crate::units::Moment;
 
@@ -26,7 +26,7 @@ const BURST: u32 = 20;
 /// What has to be kept alive, or let go, during a sleep.
 pub struct Upkeep<'a, 'b> {
     pub entry: &'b mut QueueEntry,
-    pub observer: &'b mut Observer<'a>,
+    pub driver: &'b mut DriverLink<'a>,
     pub holding: &'b mut Holding<'a>,
 }
 
@@ -35,86 +35,100 @@ impl Upkeep<'_, '_> {
         self.entry.touch();
         self.holding.heartbeat();
     }
+
+    /// A user's first waiter keeps NVML and CUDA open, so that it and those after it start at once.
+    fn stay_ready(&mut self, gpus: &[Uuid]) -> Result<()> {
+        // A keeper that cannot be started now is started when it is needed.
+        let _ = self.holding.start_keeper(gpus);
+        self.driver.keep_open()
+    }
 }
 
 pub struct Sleeper<'a> {
     cx: Context<'a>,
+    pub prompter: Prompter,
     exits: Exits,
     /// Runs ahead of the clock while changes of memory keep waking us.
     stirred: Moment,
+    /// The last sleep ended only because somebody said that it is our turn.
+    was_prompted: bool,
 }
 
 impl<'a> Sleeper<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, exits: Exits::default(), stirred: Moment(0) }
+        Self { cx, prompter: Prompter::default(), exits: Exits::default(), stirred: Moment(0), was_prompted: false }
     }
 
     /// Returns when the next look is due.
-    pub fn sleep(&mut self, mut look: Look, decider: &mut Decider, mut upkeep: Upkeep<'_, '_>) -> Result<()> {
-        let entry = &*upkeep.entry;
-        let standing = entry.standing(&look.ledger, &look.entries.tickets)?;
-        if standing.is_lead() {
-            let us = entry.waiter.ticket;
-            if look.entries.tickets.iter().any(|ticket| us.precedes(ticket)) {
-                look.ledger.regroup(&mut look.entries, &entry.waiter, Reach::Everyone)?;
-                decider.decide(&mut look);
-            }
-            let is_ours = |verdict: &&Verdict| {
-                verdict.waiter != us.id && look.entries.lines[verdict.line].head.ticket.shares_scope(&us)
-            };
-            for verdict in look.verdicts.iter().filter(is_ours).filter(|verdict| has_to_act(verdict, &look)) {
-                entry.wake(verdict.waiter, Wake::YourTurn);
-            }
-        }
+    pub fn sleep(
+        &mut self,
+        look: Look,
+        standing: Standing,
+        decider: &mut Decider,
+        mut upkeep: Upkeep<'_, '_>,
+    ) -> Result<()> {
         let is_settling = matches!(look.own_decision(), Some(Decision::Wait { is_settling: true, .. }));
-        let is_active = is_settling || upkeep.holding.gathered.is_some() || !entry.waiter.record.closes.is_empty();
+        let keeps_gpus =
+            is_settling || upkeep.holding.gathered.is_some() || !upkeep.entry.waiter.record.closes.is_empty();
+        let was_prompted = std::mem::take(&mut self.was_prompted);
+        // Those further back leave it to these to keep time on others.
+        let may_be_next = was_prompted || matches!(standing, Standing::Watcher | Standing::Follower { backlog: 0, .. });
+        let next_prompt =
+            if may_be_next || keeps_gpus { self.prompter.prompt(&look, was_prompted)? } else { Moment::NEVER };
         let next_look = self.cx.spec.options.interval.map(|interval| look.taken + interval);
-        if !standing.is_lead() && !is_active {
+
+        if matches!(standing, Standing::Follower { .. }) && !keeps_gpus {
             decider.stop_watching();
-            self.follow(&look.usable(), look.ledger, standing, &mut upkeep)?;
-        } else if next_look.is_none() {
-            self.watch(&look, decider.next_settled(), &upkeep)?;
+            let (usable, ledger) = (look.usable(), look.ledger.clone());
+            drop(look);
+            self.follow(&usable, ledger, standing, next_prompt, &mut upkeep)?;
+        } else {
+            upkeep.stay_ready(&look.usable())?;
+            if next_look.is_none() {
+                let until = next_prompt.min(decider.next_due(&look));
+                self.watch(look, matches!(standing, Standing::Watcher), until, &upkeep)?;
+            }
         }
         next_look.map_or(Ok(()), |next_look| self.pause(next_look, &mut upkeep))
     }
 
     /// Until a wake-up, the exit of a job or a GPU process, or memory coming free.
-    fn watch(&mut self, look: &Look, next_settled: Moment, upkeep: &Upkeep<'_, '_>) -> Result<()> {
+    fn watch(&mut self, look: Look, is_watcher: bool, until: Moment, upkeep: &Upkeep<'_, '_>) -> Result<()> {
         let situation = Situation {
-            us: upkeep.entry.waiter.ticket,
+            us: look.us,
+            is_watcher,
             look_cost: look.taken - look.began,
             must_see_breaks: !self.cx.spec.options.stable_for.is_zero(),
             has_more_to_say: self.cx.reporter.has_more_to_say(),
             is_restless: self.stirred > Moment::after(SHORT_TICK * BURST),
         };
-        let plan =
-            schedule::for_watcher(&PolicyInput { now: Moment::now(), ..look.input() }, &look.verdicts, situation);
-        let next_poll = match self.exits.watch(plan.exits) {
+        let schedule = schedule::watching(&look.input(), &look.plan.verdicts, situation);
+        let next_poll = match self.exits.watch(schedule.exits) {
             Coverage::All => Moment::NEVER,
             Coverage::Partial => Moment::after(schedule::affordable(SHORT_TICK, situation.look_cost)),
             Coverage::Ended => return Ok(()),
         };
-        let until = plan.until.min(next_poll).min(next_settled).min(self.cx.spec.deadline());
+        let until = until.min(schedule.until).min(next_poll).min(self.cx.spec.deadline());
         let mut sources = self.exits.sources();
-        let memory = upkeep.observer.watch(plan.memory).map(|memory| {
-            sources.push(memory);
-            sources.len() - 1
-        });
-        sources.extend(upkeep.entry.wake_socket());
-        let stamp = look.ledger.stamp();
+        let memory = sources.len();
+        sources.extend(upkeep.driver.watch(schedule.memory).into_iter().chain(upkeep.entry.wake_socket()));
+        let (ledger, stamp) = (look.ledger.clone(), look.ledger.stamp());
+        drop(look);
         let woken_by = loop {
             let woken_by = self.cx.signals.sleep(&sources, until.min(Moment::after(HEARTBEAT)))?;
             // Those in other network namespaces cannot wake us.
-            if woken_by.is_some() || until.has_passed() || look.ledger.stamp() != stamp || !upkeep.entry.is_filed() {
+            if woken_by.is_some() || until.has_passed() || ledger.stamp() != stamp || !upkeep.entry.is_filed() {
                 break woken_by;
             }
             upkeep.entry.touch();
+            trim_heap();
         };
         self.exits.finish(woken_by);
-        if woken_by.is_some() && woken_by == memory {
+        if woken_by == Some(memory) {
             self.stirred = self.stirred.max(Moment::now()) + SHORT_TICK;
         }
-        upkeep.entry.receive();
+        let wakes = upkeep.entry.receive();
+        self.was_prompted = woken_by > Some(memory) && wakes.your_turn && !wakes.queue_changed;
         Ok(())
     }
 
@@ -129,65 +143,47 @@ impl<'a> Sleeper<'a> {
         Ok(())
     }
 
-    /// Leaves the watching to the lead. Each follower checks only on the one ahead of it, which is
-    /// enough: while that one lives, somebody leads.
+    /// Leaves the watching to the watcher. Each follower checks only on the one ahead of it, which
+    /// is enough: while that one is awake, somebody watches.
     fn follow(
-        &self,
+        &mut self,
         usable: &[Uuid],
         mut ledger: Ledger,
         mut standing: Standing,
+        until: Moment,
         upkeep: &mut Upkeep<'_, '_>,
     ) -> Result<()> {
-        let (Context { signals, reporter, .. }, deadline) = (self.cx, self.cx.spec.deadline());
-        let next_look = Moment::after(if reporter.is_live() { TICK } else { RELIEF_TICK });
-        loop {
-            let (tick, watched) = if standing.is_in_front() {
-                upkeep.observer.open_driver()?;
-                upkeep.holding.start_keeper(usable)?;
-                (next_look, standing.ahead.len())
+        let (Context { signals, reporter, spec, ledger_path, .. }, looked) = (self.cx, Moment::now());
+        while let Standing::Follower { ahead, is_next, backlog } = standing {
+            if backlog == 0 {
+                upkeep.stay_ready(usable)?;
             } else {
-                upkeep.observer.close_driver();
+                upkeep.driver.close();
                 upkeep.holding.release();
-                (Moment::after(HEARTBEAT), 1)
-            };
-            let entry = &*upkeep.entry;
-            let exits: Vec<OwnedFd> =
-                standing.ahead.iter().take(watched).filter_map(|waiter| pidfd(waiter.pid?).ok()).collect();
-            let sources: Vec<BorrowedFd<'_>> = exits.iter().map(OwnedFd::as_fd).chain(entry.wake_socket()).collect();
-            let mut was_woken = signals.sleep(&sources, tick.min(deadline))?.is_some();
-            while !was_woken && !standing.is_in_front() && !deadline.has_passed() && !reporter.is_live() {
+            }
+            trim_heap();
+            let until = until.min(spec.deadline()).min(looked + schedule::following(backlog, reporter.is_live()));
+            let (entry, exit) = (&*upkeep.entry, ahead.pid.and_then(|pid| pidfd(pid).ok()));
+            let sources: Vec<BorrowedFd<'_>> = exit.iter().map(AsFd::as_fd).chain(entry.wake_socket()).collect();
+            let tick = if is_next { RELIEF_TICK } else { HEARTBEAT };
+            while signals.sleep(&sources, until.min(Moment::after(tick)))?.is_none() && !until.has_passed() {
                 entry.touch();
-                if !ledger.was_heard_from(standing.ahead[0].ticket) || !entry.is_filed() {
+                reporter.tick();
+                if !ledger.was_heard_from(ahead.ticket) || !entry.is_filed() {
                     break;
                 }
-                was_woken = signals.sleep(&sources, Moment::after(HEARTBEAT).min(deadline))?.is_some();
             }
             upkeep.heartbeat();
-            let is_look_due = deadline.has_passed() || (standing.is_in_front() && next_look.has_passed());
-            if upkeep.entry.receive() == Some(Wake::YourTurn) || is_look_due {
-                return Ok(());
+            self.was_prompted = upkeep.entry.receive().your_turn;
+            if self.was_prompted || until.has_passed() {
+                break;
             }
-            ledger = Ledger::open(self.cx.ledger_path)?;
-            upkeep.entry.file(&ledger)?;
+            ledger = Ledger::open(ledger_path)?;
+            if upkeep.entry.file(&ledger)? {
+                break;
+            }
             standing = upkeep.entry.standing(&ledger, &ledger.tickets()?)?;
-            if standing.is_lead() {
-                return Ok(());
-            } else if !standing.is_in_front() {
-                self.cx.progress.report_delay(&Delay::Backlog(standing.backlog));
-            }
         }
-    }
-}
-
-/// Whether a waiter should start, or should change what it has closed or gathered.
-fn has_to_act(verdict: &Verdict, look: &Look) -> bool {
-    let head = &look.entries.lines[verdict.line].head;
-    match &verdict.decision {
-        Decision::Start { .. } => true,
-        Decision::Wait { closes, gathers, .. } => {
-            let is_unannounced = !closes.is_empty() && head.record.closes.is_empty();
-            head.ticket.id == verdict.waiter
-                && (is_unannounced || (!gathers.is_empty() && look.entries.claim(verdict.waiter).is_none()))
-        }
+        Ok(())
     }
 }

@@ -54,7 +54,8 @@ impl Launch {
     }
 
     fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
-        let mut variables = Variables::for_grant(&granted, self.ids, true, signals)?;
+        let mut variables =
+            wait::patiently(signals, reporter, || Variables::for_grant(&granted, self.ids, true, signals))?;
         if self.limit {
             limit::add(&mut variables, reporter);
         }

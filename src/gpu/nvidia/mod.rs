@@ -1,6 +1,6 @@
 //! What is particular to NVIDIA's driver.
 
-mod mps;
+pub mod mps;
 pub mod nvml;
 mod preload;
 mod raw;

@@ -231,8 +231,7 @@ impl Driver {
         }
     }
 
-    pub fn snapshot(&mut self, extras: Extras) -> Snapshot {
-        let has_mps_daemon = mps::daemon_is_running();
+    pub fn snapshot(&mut self, extras: Extras, has_mps_daemon: bool) -> Snapshot {
         let gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, has_mps_daemon)).collect();
         if extras.links && self.links.len() != self.units.len() {
             self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();

@@ -1,158 +1,355 @@
-//! A machine with random users and jobs, on which time jumps from event to event.
+//! A machine on which time jumps from event to event, and each waiter acts on its own view.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::workload::{Kind, Workload};
+use crate::error::Result;
 use crate::gpu::{Gpu, Memory, Process, Role, Snapshot};
 use crate::grant::{Id, Uuid};
-use crate::ledger::format::{ClaimRecord, Place, Share, Ticket, Turn, WaiterRecord};
-use crate::ledger::{Claim, Entries, Line, Waiter};
+use crate::ledger::format::{ClaimKind, ClaimRecord, Place, Share, Ticket, Turn, WaiterRecord};
+use crate::ledger::{Claim, Entries, QueueRecords, Waiter};
 use crate::owners::Owners;
-use crate::policy::{Decision, Placement, PolicyInput, Verdict, plan};
-use crate::request::{Count, Request, Size};
+use crate::policy::deference::Deference;
+use crate::policy::{self, Decision, Extent, Placement, Plan, PolicyInput, Verdict, Viewpoint};
+use crate::request::{Request, Size};
+use crate::timing::PASSED_OVER_FOR;
 use crate::units::{Mib, Moment};
 
-pub const LONGEST_JOB: Duration = Duration::from_secs(100);
+/// Any process loads its GPU this much.
+const LOAD: u32 = 90;
 
 #[derive(Clone, Debug)]
 pub struct Job {
     pub ticket: Ticket,
-    pub request: Request,
-    pub allowed: Vec<usize>,
+    pub kind: Kind,
+    pub parent: Option<Id>,
     pub span: Duration,
+    /// As its record shows them.
+    pub closes: Vec<usize>,
 }
 
+/// A job that has started, or a waiter that has gathered GPUs.
 #[derive(Clone, Debug)]
 pub struct Running {
     pub job: Job,
+    pub kind: ClaimKind,
     pub place: Place,
     pub started: Moment,
     pub placements: Vec<Placement>,
     /// How much of its promise it has allocated so far, in quarters.
-    pub quarters: u64,
+    quarters: u64,
 }
 
 pub struct World {
-    pub random: Rng,
+    random: Rng,
     pub now: Moment,
     pub sizes: Vec<Mib>,
     /// Memory on each GPU of a program that knows nothing of gpurun.
     pub strangers: Vec<Mib>,
     /// Latest first.
-    pub coming: Vec<Job>,
+    coming: Vec<Job>,
     pub waiting: Vec<Job>,
     pub running: Vec<Running>,
-    turns: HashMap<u32, Vec<Turn>>,
+    /// Every job that has started, in order.
+    pub started: Vec<Running>,
+    pub turns: HashMap<u32, Vec<Turn>>,
+    /// Until when.
+    pub passed_over: BTreeMap<Id, Moment>,
+    /// Of each container's watcher.
+    deference: BTreeMap<u32, Deference>,
+    next_due: Moment,
 }
 
-fn uuid(gpu: usize) -> Uuid {
+pub fn uuid(gpu: usize) -> Uuid {
     Uuid(gpu.to_string())
 }
 
-impl World {
-    /// Jobs arrive faster than the machine can run them, so there is always a queue.
-    pub fn random(seed: u64) -> Self {
-        let mut random = Rng::with_seed(seed);
-        let sizes: Vec<Mib> =
-            (0..random.usize(1..=5)).map(|_| Mib([16, 24, 24, 40][random.usize(..4)] * 1024)).collect();
-        let kinds: Vec<(Request, Vec<usize>)> =
-            (0..random.usize(1..=5)).map(|_| random_request(&mut random, sizes.len())).collect();
-        Self::with_kinds(random, sizes, &kinds)
+impl Job {
+    pub fn id(&self) -> Id {
+        self.ticket.id
     }
 
-    pub fn with_kinds(mut random: Rng, sizes: Vec<Mib>, kinds: &[(Request, Vec<usize>)]) -> Self {
-        let (users, gap) = (random.u32(1..=4), random.u64(5_000..40_000));
+    pub fn least(&self) -> usize {
+        self.kind.request.count.bounds(self.kind.allowed.len()).0
+    }
+
+    fn waiter(&self) -> Waiter {
+        let record = WaiterRecord {
+            allowed: self.kind.allowed.iter().copied().map(uuid).collect(),
+            closes: self.closes.iter().copied().map(uuid).collect(),
+            parent: self.parent,
+            delay_ms: Some(0),
+            request: Some(self.kind.request.clone()),
+            ..WaiterRecord::default()
+        };
+        Waiter { ticket: self.ticket, pid: None, record, is_suspended: false }
+    }
+}
+
+impl QueueRecords for World {
+    fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
+        Ok(self.waiting.iter().find(|job| job.ticket == ticket).map(Job::waiter))
+    }
+
+    fn turns(&self, user: u32) -> Vec<Turn> {
+        self.turns.get(&user).cloned().unwrap_or_default()
+    }
+}
+
+impl World {
+    pub fn new(workload: &Workload) -> Self {
         let mut arrived = Moment(0);
-        let mut coming: Vec<Job> = (1..=24)
-            .map(|id| {
-                arrived = arrived + Duration::from_millis(random.u64(1..gap));
-                let class = random.usize(..kinds.len());
-                let ticket = Ticket { arrived, id: Id(id), user: random.u32(..users), scope: 0, class: class as u64 };
-                let (request, allowed) = kinds[class].clone();
-                Job { ticket, request, allowed, span: LONGEST_JOB.mul_f64(random.f64()) + Duration::from_nanos(1) }
+        let mut coming: Vec<Job> = (1..)
+            .zip(&workload.arrivals)
+            .map(|(id, arrival)| {
+                arrived = arrived + arrival.gap;
+                let kind = workload.kinds[arrival.kind].clone();
+                let class = class(&kind, arrival.kind as u64);
+                let ticket = Ticket { arrived, id: Id(id * 10), user: arrival.user, scope: kind.container, class };
+                Job { ticket, kind, parent: None, span: arrival.span, closes: Vec::new() }
             })
             .collect();
         coming.reverse();
-        let strangers = vec![Mib::ZERO; sizes.len()];
         Self {
-            random,
+            random: Rng::with_seed(workload.seed),
             now: Moment(0),
-            sizes,
-            strangers,
+            sizes: workload.sizes.clone(),
+            strangers: vec![Mib::ZERO; workload.sizes.len()],
             coming,
             waiting: Vec::new(),
             running: Vec::new(),
+            started: Vec::new(),
             turns: HashMap::new(),
+            passed_over: BTreeMap::new(),
+            deference: BTreeMap::new(),
+            next_due: Moment::NEVER,
         }
     }
 
-    /// Goes to the next arrival or end. `false` if there is none.
-    pub fn advance(&mut self) -> bool {
-        let end = |running: &Running| running.started + running.job.span;
-        let Some(next) = self.running.iter().map(end).chain(self.coming.last().map(|job| job.ticket.arrived)).min()
-        else {
-            return false;
+    /// Calls `check` with the host's plan whenever nobody has anything more to do. Everyone must start in the end.
+    pub fn run(&mut self, mut check: impl FnMut(&mut Self, &[Verdict])) {
+        for _ in 0..10_000 {
+            if !self.advance() {
+                return assert!(self.waiting.is_empty(), "stuck: {:?}", self.waiting);
+            }
+            let is_at_rest = (0..1000).any(|_| !self.act() && !self.keep_time());
+            assert!(is_at_rest, "waiters keep acting without starting: {:?}", self.waiting);
+            let plan = self.plan(0);
+            check(self, &plan.verdicts);
+        }
+        panic!("it never ends: {:?}", self.waiting);
+    }
+
+    pub fn job(&self, verdict: &Verdict) -> &Job {
+        self.waiting.iter().find(|job| job.id() == verdict.id()).unwrap()
+    }
+
+    pub fn claims_on(&self, gpu: usize) -> impl Iterator<Item = (&Running, &Placement)> {
+        self.running
+            .iter()
+            .filter_map(move |running| Some((running, running.placements.iter().find(|it| it.gpu == gpu)?)))
+    }
+
+    /// What is promised on `gpu` to the running jobs that `count`. A claim's children lie within it.
+    pub fn promised(&self, gpu: usize, counts: &dyn Fn(&Running) -> bool) -> u64 {
+        let claims: Vec<_> = self.claims_on(gpu).filter(|(running, _)| counts(running)).collect();
+        fn within(parent: Option<Id>, claims: &[(&Running, &Placement)]) -> u64 {
+            let live = |id: &Id| claims.iter().any(|(running, _)| running.job.id() == *id);
+            let children = claims.iter().filter(|(_, placement)| placement.parent.filter(live) == parent);
+            children.map(|(running, placement)| placement.mib.0.max(within(Some(running.job.id()), claims))).sum()
+        }
+        within(None, &claims)
+    }
+
+    /// Whether `gpu` would meet the job's request if only the running jobs that `count` existed.
+    pub fn fits(&self, job: &Job, gpu: usize, counts: &dyn Fn(&Running) -> bool) -> bool {
+        let request = &job.kind.request;
+        let taken = self.strangers[gpu].0 + self.promised(gpu, counts);
+        let needed = request.min_free.map_or(0, |size| size.on(self.sizes[gpu]).0);
+        let is_unshared = self.claims_on(gpu).any(|(running, placement)| counts(running) && placement.whole);
+        let may_share = !request.wants_idle() && request.max_util.is_none() && !is_unshared;
+        job.kind.allowed.contains(&gpu) && (taken == 0 || may_share) && taken + needed <= self.sizes[gpu].0
+    }
+
+    /// Strangers come into memory that is promised to nobody, and leave before the jobs run out.
+    pub fn stir_strangers(&mut self) {
+        let gpu = self.random.usize(..self.sizes.len());
+        let is_unshared = self.claims_on(gpu).any(|(_, placement)| placement.whole);
+        let room = if is_unshared { self.strangers[gpu].0 } else { self.sizes[gpu].0 - self.promised(gpu, &|_| true) };
+        self.strangers[gpu] = Mib(self.random.u64(..=room) * self.random.u64(..2));
+        if self.coming.len() <= 1 {
+            self.strangers.fill(Mib::ZERO);
+            self.next_due = self.next_due.min(if self.waiting.is_empty() || !self.running.is_empty() {
+                Moment::NEVER
+            } else {
+                self.now
+            });
+        }
+    }
+
+    /// Goes to the next arrival, end or timer. `false` if there is none.
+    fn advance(&mut self) -> bool {
+        let has_steps =
+            |id: Id| self.waiting.iter().chain(self.running.iter().map(|it| &it.job)).any(|it| it.parent == Some(id));
+        let end = |running: &Running| match running.kind == ClaimKind::Gathering || has_steps(running.job.id()) {
+            true => Moment::NEVER,
+            false => running.started + running.job.span,
         };
+        let ends: Vec<Moment> = self.running.iter().map(end).collect();
+        let others =
+            self.coming.last().map(|job| job.ticket.arrived).into_iter().chain(self.passed_over.values().copied());
+        let next = ends.iter().copied().chain(others).fold(self.next_due, Moment::min);
+        if next == Moment::NEVER {
+            return false;
+        }
         self.now = self.now.max(next);
-        self.running.retain(|running| end(running) > self.now);
+        let mut ends = ends.into_iter();
+        self.running.retain(|_| ends.next() > Some(self.now));
+        self.passed_over.retain(|_, until| *until > self.now);
         self.waiting.extend(self.coming.pop_if(|job| job.ticket.arrived <= self.now));
-        for running in &mut self.running {
+        for running in self.running.iter_mut().filter(|it| it.kind == ClaimKind::Job && it.job.kind.steps == 0) {
             running.quarters = self.random.u64(..=4);
         }
         true
     }
 
-    pub fn plan(&self) -> Vec<Verdict> {
-        let snapshot = Snapshot {
-            gpus: (0..self.sizes.len()).map(|gpu| self.gpu(gpu)).collect(),
-            pids_are_ours: true,
-            ..Snapshot::default()
-        };
-        let owners: Owners =
-            self.running.iter().map(|running| (running.job.ticket.id.0 as u32, vec![running.job.ticket.id])).collect();
-        let entries = Entries {
-            claims: self.running.iter().map(claim).collect(),
-            lines: self.lines(),
-            turns: self.turns.clone(),
-            tickets: Vec::new(),
-        };
-        plan(&PolicyInput { snapshot: &snapshot, entries: &entries, owners: &owners, now: self.now }, None)
+    /// Lets one waiter do what its view tells it, as a race between their processes would. `false` if none has to.
+    fn act(&mut self) -> bool {
+        let mut due: Vec<Verdict> = Vec::new();
+        for container in self.containers() {
+            let verdicts = self.plan(container).verdicts.into_iter();
+            due.extend(verdicts.filter(|it| it.waiter.ticket.scope == container).filter(|it| self.has_to_act(it)));
+        }
+        self.random.shuffle(&mut due);
+        // One that is passed over still has a say in its own plan.
+        let own = due.iter().map(|verdict| self.own_verdict(verdict)).find(|verdict| self.has_to_act(verdict));
+        own.map(|verdict| self.follow(verdict)).is_some()
     }
 
-    /// Starts any one of the waiters whose turn it is, as a race between their processes would.
-    pub fn start_one(&mut self, verdicts: &[Verdict]) -> Option<&Running> {
-        let starting: Vec<&Verdict> =
-            verdicts.iter().filter(|verdict| matches!(verdict.decision, Decision::Start { .. })).collect();
-        let verdict = self.random.choice(starting)?;
-        let Decision::Start { placements, .. } = verdict.decision.clone() else { return None };
-        let job = self.waiting.remove(self.waiting.iter().position(|job| job.ticket.id == verdict.waiter)?);
-        self.now = self.now + Duration::from_micros(1);
-        let turns = placements.iter().map(|placement| Turn {
-            uuid: uuid(placement.gpu),
-            arrived: job.ticket.arrived,
-            granted: self.now,
-        });
-        self.turns.entry(job.ticket.user).or_default().extend(turns);
-        self.running.push(Running { job, place: verdict.place, started: self.now, placements, quarters: 0 });
-        self.running.last()
+    fn has_to_act(&self, verdict: &Verdict) -> bool {
+        let gpus = |placements: &[Placement]| placements.iter().map(|it| it.gpu).collect::<Vec<_>>();
+        let gathered = self.running.iter().find(|running| running.job.id() == verdict.id());
+        match &verdict.decision {
+            Decision::Start { .. } => true,
+            Decision::Wait { closes, gathers, .. } => {
+                *closes != self.job(verdict).closes || gpus(gathers) != gpus(gathered.map_or(&[], |it| &it.placements))
+            }
+        }
     }
 
-    pub fn tenants(&self, gpu: usize) -> impl Iterator<Item = (&Running, &Placement)> {
-        self.running.iter().filter_map(move |running| {
-            Some((running, running.placements.iter().find(|placement| placement.gpu == gpu)?))
+    /// What the waiter makes of it itself. The shortcuts that it may take must agree with the whole plan.
+    fn own_verdict(&self, verdict: &Verdict) -> Verdict {
+        let viewpoint = Viewpoint { us: &verdict.waiter, is_settled: &|_| true };
+        self.seen_from(verdict.waiter.ticket.scope, |input| {
+            let plan = policy::plan(input, Some(viewpoint), Extent::Beyond(0)).unwrap();
+            let own = plan.verdicts.last().unwrap().clone();
+            if let Decision::Start { placements, .. } = &own.decision {
+                let is_same = |other: &Verdict| matches!(&other.decision, Decision::Start { placements: same, .. } if same == placements);
+                assert!(is_same(verdict) && is_same(policy::recheck(input, viewpoint, plan).verdicts.last().unwrap()));
+                assert!(policy::plan_alone(input, viewpoint).unwrap().is_none());
+            }
+            own
         })
     }
 
-    fn gpu(&self, gpu: usize) -> Gpu {
-        let jobs = self
-            .tenants(gpu)
-            .map(|(running, placement)| (running.job.ticket.id.0 as u32, Mib(placement.mib.0 * running.quarters / 4)));
-        let listed = jobs.chain([(9999, self.strangers[gpu])]).filter(|&(_, used)| used > Mib::ZERO);
-        let processes: Vec<Process> =
-            listed.map(|(pid, used)| Process { pid, used: Some(used), role: Role::Compute }).collect();
-        let free = self.sizes[gpu] - processes.iter().filter_map(|process| process.used).sum();
+    fn follow(&mut self, verdict: Verdict) {
+        self.now = self.now + Duration::from_micros(1);
+        self.running.retain(|running| running.job.id() != verdict.id());
+        let position = self.waiting.iter().position(|job| job.id() == verdict.id()).unwrap();
+        let (job, kind, placements) = match verdict.decision {
+            Decision::Start { placements, .. } => {
+                let job = self.waiting.remove(position);
+                let kind = if job.kind.request.reserve { ClaimKind::Reservation } else { ClaimKind::Job };
+                (job, kind, placements)
+            }
+            Decision::Wait { closes, gathers, .. } => {
+                let job = &mut self.waiting[position];
+                job.closes = closes;
+                if !gathers.is_empty() {
+                    job.ticket.class = class(&job.kind, 1000 + job.id().0);
+                }
+                (job.clone(), ClaimKind::Gathering, gathers)
+            }
+        };
+        let running = Running { job, kind, place: verdict.place, started: self.now, placements, quarters: 0 };
+        if kind != ClaimKind::Gathering {
+            self.start(&running);
+        }
+        self.running.extend(Some(running).filter(|running| !running.placements.is_empty()));
+    }
+
+    fn start(&mut self, running: &Running) {
+        let Running { job, placements, .. } = running;
+        let turn =
+            |placement: &Placement| Turn { uuid: uuid(placement.gpu), arrived: job.ticket.arrived, granted: self.now };
+        self.turns
+            .entry(job.ticket.user)
+            .or_default()
+            .extend(placements.iter().filter(|_| job.parent.is_none()).map(turn));
+        let half = placements
+            .iter()
+            .map(|placement| Size::Mib(Mib(placement.mib.0 / 2)))
+            .min_by_key(|size| size.on(Mib::ZERO));
+        for step in 1..=job.kind.steps as u64 {
+            let allowed = placements.iter().map(|placement| placement.gpu).collect();
+            let kind =
+                Kind { request: Request { min_free: half, ..Request::default() }, allowed, steps: 0, ..job.kind };
+            let (arrived, id) = (Moment(self.now.0 + step), Id(job.id().0 + step));
+            let ticket = Ticket { arrived, id, class: class(&kind, 5000 + job.id().0), ..job.ticket };
+            self.waiting.push(Job { ticket, kind, parent: Some(job.id()), span: job.span / 3, closes: Vec::new() });
+        }
+        self.started.push(running.clone());
+    }
+
+    /// Lets each container's watcher pass over those who have had their time. `false` if there are none.
+    fn keep_time(&mut self) -> bool {
+        let (mut overdue, mut clocks) = (Vec::new(), std::mem::take(&mut self.deference));
+        self.next_due = Moment::NEVER;
+        for container in self.containers() {
+            let watcher = self.waiting.iter().find(|job| job.ticket.scope == container).unwrap().ticket;
+            let (mut deference, plan) = (clocks.remove(&container).unwrap_or_default(), self.plan(container));
+            let expectations = self.seen_from(container, |input| deference.update(input, &plan, watcher).unwrap());
+            overdue.extend(expectations.pass_over);
+            self.next_due = self.next_due.min(expectations.next_due);
+            self.deference.insert(container, deference);
+        }
+        self.passed_over.extend(overdue.iter().map(|&waiter| (waiter, self.now + PASSED_OVER_FOR)));
+        !overdue.is_empty()
+    }
+
+    fn containers(&self) -> Vec<u32> {
+        itertools::Itertools::unique(self.waiting.iter().map(|job| job.ticket.scope)).collect()
+    }
+
+    fn plan(&self, container: u32) -> Plan {
+        self.seen_from(container, |input| policy::plan(input, None, Extent::Everyone).unwrap())
+    }
+
+    pub fn seen_from<T>(&self, container: u32, with: impl FnOnce(PolicyInput<'_>) -> T) -> T {
+        let gpus = (0..self.sizes.len()).map(|gpu| self.gpu(gpu, container)).collect();
+        let snapshot = Snapshot { gpus, pids_are_ours: true, ..Snapshot::default() };
+        let owners: Owners = self.running.iter().map(|it| (it.job.id().0 as u32, vec![it.job.id()])).collect();
+        let mut tickets: Vec<Ticket> = self.waiting.iter().map(|job| job.ticket).collect();
+        tickets.sort_unstable();
+        let (claims, passed_over) =
+            (self.running.iter().map(claim).collect(), self.passed_over.keys().copied().collect());
+        let entries = Entries { claims, tickets, passed_over };
+        with(PolicyInput { snapshot: &snapshot, entries: &entries, records: self, owners: &owners, now: self.now })
+    }
+
+    fn gpu(&self, gpu: usize, container: u32) -> Gpu {
+        let jobs = self.claims_on(gpu).map(|(running, placement)| {
+            (running.job.id().0 as u32, Mib(placement.mib.0 * running.quarters / 4), running.job.kind.container)
+        });
+        let all: Vec<(u32, Mib, u32)> =
+            jobs.chain([(9999, self.strangers[gpu], 0)]).filter(|it| it.1 > Mib::ZERO).collect();
+        let visible = all.iter().filter(|&&(.., theirs)| container == 0 || container == theirs);
+        // A stranger that cannot be seen, and is small, would not keep a card from counting as idle.
+        let listed = visible.chain(all.iter().filter(|it| container != 0 && it.0 == 9999));
+        let free = self.sizes[gpu] - all.iter().map(|&(_, used, _)| used).sum();
         Gpu {
             uuid: uuid(gpu),
             index: gpu as u32,
@@ -160,70 +357,27 @@ impl World {
             name: Some(self.sizes[gpu].to_string()),
             fault: None,
             memory: Memory { total: self.sizes[gpu], reserved: Some(Mib::ZERO), free, is_unified: false },
-            load: Some(0),
-            processes: Some(processes),
+            load: Some(if all.is_empty() { 0 } else { LOAD }),
+            processes: Some(
+                listed.map(|&(pid, used, _)| Process { pid, used: Some(used), role: Role::Compute }).collect(),
+            ),
             is_single_process: false,
         }
     }
-
-    fn lines(&self) -> Vec<Line> {
-        let mut lines: Vec<Line> = Vec::new();
-        for Job { ticket, request, allowed, .. } in &self.waiting {
-            match lines
-                .iter_mut()
-                .find(|line| (line.head.ticket.user, line.head.ticket.class) == (ticket.user, ticket.class))
-            {
-                Some(line) => line.tickets.push(*ticket),
-                None => {
-                    let record = WaiterRecord {
-                        allowed: allowed.iter().copied().map(uuid).collect(),
-                        request: Some(request.clone()),
-                        ..WaiterRecord::default()
-                    };
-                    lines.push(Line {
-                        head: Waiter { ticket: *ticket, pid: None, record, is_suspended: false },
-                        tickets: vec![*ticket],
-                    });
-                }
-            }
-        }
-        lines
-    }
 }
 
-/// One that the smallest card can meet.
-fn random_request(random: &mut Rng, gpus: usize) -> (Request, Vec<usize>) {
-    let mut allowed: Vec<usize> = (0..gpus).filter(|_| random.u8(..4) > 0).collect();
-    if allowed.is_empty() || random.bool() {
-        allowed = (0..gpus).collect();
-    }
-    let least = if random.bool() { 1 } else { random.usize(1..=allowed.len()) };
-    let min_free =
-        [None, Some(Size::Mib(Mib(random.u64(2000..16000)))), Some(Size::Millionths(random.u32(100_000..900_000)))]
-            [random.usize(..3)];
-    let request = Request {
-        min_free,
-        up_to: min_free.filter(|_| random.u8(..5) == 0).map(|_| Size::Millionths(900_000)),
-        exclusive: random.u8(..8) == 0,
-        count: Count::Between(least, least + random.usize(..2)),
-        pack: random.u8(..4) == 0,
-        ..Request::default()
-    };
-    (request, allowed)
+fn class(kind: &Kind, request: u64) -> u64 {
+    Ticket::class_of(kind.allowed.iter().map(|gpu| 1 << gpu).sum(), request << 16)
 }
 
 fn claim(running: &Running) -> Claim {
-    let share = |placement: &Placement| Share {
-        uuid: uuid(placement.gpu),
-        mib: placement.mib,
-        whole: placement.whole,
-        parent: None,
-    };
+    let share = |&Placement { gpu, mib, whole, parent, .. }: &Placement| Share { uuid: uuid(gpu), mib, whole, parent };
     let record = ClaimRecord {
         gpus: running.placements.iter().map(share).collect(),
+        kind: running.kind,
         place: running.place,
         granted: running.started,
         ..ClaimRecord::default()
     };
-    Claim { id: running.job.ticket.id, user: running.job.ticket.user, pid: None, record, kept: Vec::new() }
+    Claim { id: running.job.id(), user: running.job.ticket.user, pid: None, record, kept: Vec::new() }
 }

@@ -35,8 +35,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// Returns what `has_changed` does.
-    pub fn poll(&mut self, has_changed: impl FnOnce() -> bool) -> bool {
+    pub fn poll(&mut self, has_changed: impl FnOnce() -> bool) {
         let start = Moment::now();
         let has_changed = has_changed();
         let now = Moment::now();
@@ -47,7 +46,6 @@ impl Pace {
         // One slow call says little: it may have waited for another process's allocation.
         let call = std::mem::replace(&mut self.last_call, now - start).min(now - start);
         self.next = now + period(self.cpu.unwrap_or_default(), call, now < self.hurried_until);
-        has_changed
     }
 
     /// Other work is being done, which is no part of a poll's cost.

@@ -1,0 +1,148 @@
+//! The way to the driver: a helper process that has NVML open.
+//!
+//! A launch starts a private one. Waiters of one user that see the same machine share one, since
+//! each costs 15 MiB and the driver starts only about 200 a second.
+
+mod pace;
+mod protocol;
+mod server;
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+pub use self::protocol::Watch;
+use self::protocol::{ReaderReply, ReaderRequest};
+use super::Snapshot;
+use super::nvidia::mps;
+use super::nvidia::nvml::{DriverFailure, Extras};
+use crate::error::{Error, Result};
+use crate::sys::channel::{Channel, Reply};
+use crate::sys::helper::{self, Helper};
+use crate::sys::service;
+use crate::sys::signals::Signals;
+use crate::units::Moment;
+
+const TITLE: &CStr = c"gpurun-nvml";
+
+pub enum Answer<T> {
+    Got(T),
+    Failed(DriverFailure),
+    Late,
+}
+
+enum Link {
+    Private(Helper),
+    /// A shared reader that we started. It ends by itself once it has no clients.
+    Started(Helper),
+    Joined(Channel),
+}
+
+pub struct Reader {
+    link: Link,
+    is_ready: bool,
+}
+
+impl Reader {
+    pub fn start() -> Result<Self> {
+        let helper = Helper::start(TITLE, |channel| server::serve(channel, None))?;
+        Ok(Self { link: Link::Private(helper), is_ready: false })
+    }
+
+    /// Joins the shared reader of this name, or starts it. `None` where neither can be done.
+    pub fn shared(name: &str) -> Option<Self> {
+        let link = match service::connect(name) {
+            Some(channel) => Link::Joined(channel),
+            None if helper::orphans_return_to_us() => return None,
+            None => {
+                let mut helper = Helper::start_orphan(TITLE, |channel| server::serve(channel, Some(name))).ok()?;
+                helper.let_go();
+                Link::Started(helper)
+            }
+        };
+        Some(Self { link, is_ready: false })
+    }
+
+    pub fn is_shared(&self) -> bool {
+        !matches!(self.link, Link::Private(_))
+    }
+
+    /// Waits for NVML to start, so that a snapshot after it takes no time.
+    pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<Answer<()>> {
+        if self.is_ready {
+            return Ok(Answer::Got(()));
+        }
+        let answer = self.expect(signals, until, |reply| matches!(reply, ReaderReply::Ready).then_some(()))?;
+        self.is_ready = matches!(answer, Answer::Got(()));
+        Ok(answer)
+    }
+
+    /// Asks for a snapshot, which `collect` returns with the moment at which it was complete.
+    pub fn order(&self, extras: Extras) {
+        self.channel().send(&ReaderRequest::Snapshot { extras, has_mps_daemon: mps::daemon_is_running() });
+    }
+
+    pub fn collect(&mut self, signals: &Signals, until: Moment) -> Result<Answer<(Snapshot, Moment)>> {
+        self.expect(signals, until, |reply| match reply {
+            ReaderReply::Snapshot(snapshot, taken) => Some((snapshot, taken)),
+            _ => None,
+        })
+    }
+
+    /// A snapshot for those who do not wait for a GPU.
+    pub fn read(&mut self, signals: &Signals) -> Result<Snapshot> {
+        const PATIENCE: Duration = Duration::from_secs(20);
+        self.order(Extras { load: true, links: false });
+        match self.collect(signals, Moment::after(PATIENCE))? {
+            Answer::Got((snapshot, _)) => Ok(snapshot),
+            Answer::Failed(failure) => Err(failure.into()),
+            Answer::Late => {
+                Err(Error::no_gpu("the NVIDIA driver does not answer").hint("see whether nvidia-smi hangs too"))
+            }
+        }
+    }
+
+    /// Until the next order, the descriptor becomes readable when a GPU leaves its range or fails.
+    pub fn watch(&self, watches: Vec<Watch>) -> BorrowedFd<'_> {
+        self.channel().send(&ReaderRequest::Watch(watches));
+        self.channel().as_fd()
+    }
+
+    /// Ends the reader for all its clients.
+    pub fn dismiss(self) {
+        self.channel().send(&ReaderRequest::Quit);
+    }
+
+    fn channel(&self) -> &Channel {
+        match &self.link {
+            Link::Private(helper) | Link::Started(helper) => &helper.channel,
+            Link::Joined(channel) => channel,
+        }
+    }
+
+    fn channel_mut(&mut self) -> &mut Channel {
+        match &mut self.link {
+            Link::Private(helper) | Link::Started(helper) => &mut helper.channel,
+            Link::Joined(channel) => channel,
+        }
+    }
+
+    fn expect<T>(
+        &mut self,
+        signals: &Signals,
+        until: Moment,
+        wanted: impl Fn(ReaderReply) -> Option<T>,
+    ) -> Result<Answer<T>> {
+        loop {
+            return Ok(match self.channel_mut().receive(signals, until)? {
+                Reply::Got(ReaderReply::Failed(failure)) => Answer::Failed(failure),
+                Reply::Got(reply) => match wanted(reply) {
+                    Some(value) => Answer::Got(value),
+                    None => continue,
+                },
+                Reply::Late => Answer::Late,
+                Reply::Gone => Answer::Failed(DriverFailure::Passing("its reader was killed or crashed".to_owned())),
+            });
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Judges one waiter after another, each against what those before it have left.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::card::{Card, CardClaim};
+use super::choose::{self, Candidate};
+use super::fit::{self, Requester};
+use super::input::PolicyInput;
+use super::never;
+use super::order::Contender;
+use super::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};
+use crate::grant::{Id, Uuid};
+use crate::ledger::Waiter;
+use crate::ledger::format::{ClaimKind, Place};
+use crate::units::{Mib, Moment};
+
+/// The waiter that makes a plan, and what only it knows.
+#[derive(Clone, Copy)]
+pub struct Viewpoint<'a> {
+    pub us: &'a Waiter,
+    /// Whether a GPU has qualified for as long as its `--stable-for` asks.
+    pub is_settled: &'a dyn Fn(&Uuid) -> bool,
+}
+
+/// By user, the GPUs on which that user's jobs count as having overtaken a contender.
+pub type Sweeps = BTreeMap<u32, Vec<bool>>;
+
+pub struct Planner<'a> {
+    input: PolicyInput<'a>,
+    viewpoint: Option<Viewpoint<'a>>,
+    cards: Vec<Card<'a>>,
+    /// Who has closed each GPU. A closure binds only those who draw on the same claim, or on none.
+    closures: HashMap<(usize, Option<Id>), usize>,
+    /// Advances with each grant, so that the plan's grants have an order.
+    pub now: Moment,
+    pub users_with_jobs: BTreeSet<u32>,
+    pub verdicts: Vec<Verdict>,
+}
+
+/// A contender whose request this version understands.
+struct Case<'a> {
+    id: Id,
+    contender: &'a Contender,
+    requester: Requester<'a>,
+    least: usize,
+    most: usize,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(input: PolicyInput<'a>, viewpoint: Option<Viewpoint<'a>>) -> Self {
+        Self {
+            input,
+            viewpoint,
+            cards: Card::all(&input),
+            closures: HashMap::new(),
+            now: input.now,
+            users_with_jobs: input.entries.claims.iter().map(|claim| claim.user).collect(),
+            verdicts: Vec::new(),
+        }
+    }
+
+    /// Also returns the GPUs on which this counts as a turn of the contender's user.
+    pub fn judge(&mut self, contender: &Contender, sweeps: &Sweeps) -> (&Verdict, Vec<usize>) {
+        let Contender { waiter, place, .. } = contender;
+        let (id, parent) = (waiter.ticket.id, self.parent(waiter));
+        let has_say = self.is_us(id) || !self.input.entries.passed_over.contains(&id);
+        let mut verdict = Verdict {
+            waiter: waiter.clone(),
+            place: *place,
+            decision: Decision::Wait {
+                reason: Reason::default(),
+                closes: Vec::new(),
+                gathers: Vec::new(),
+                is_settling: false,
+            },
+            qualifying: Vec::new(),
+            has_say,
+        };
+        let mut granted = Vec::new();
+        if let Some(request) = &waiter.record.request {
+            let (least, most) = never::bounds(request, &waiter.record.allowed, self.input.snapshot);
+            let case =
+                Case { id, contender, requester: Requester { request, user: waiter.ticket.user, parent }, least, most };
+            let (candidates, reason) = self.survey(&case);
+            verdict.qualifying = candidates.iter().map(|candidate| candidate.gpu).collect();
+            if candidates.len() >= least {
+                (verdict.decision, granted) = self.grant(&case, &candidates, reason);
+            } else {
+                let gathers = if request.gather { self.gather(&case, candidates) } else { Vec::new() };
+                verdict.decision =
+                    Decision::Wait { reason, closes: self.starved_of(&case, sweeps), gathers, is_settling: false };
+            }
+        }
+        // A step draws on its job's claim, which has had its turn.
+        let turns = granted.iter().filter(|_| has_say && parent.is_none()).map(|placement| placement.gpu).collect();
+        self.apply(verdict, &granted);
+        (&self.verdicts[self.verdicts.len() - 1], turns)
+    }
+
+    /// Lets a verdict of an earlier plan stand.
+    pub fn replay(&mut self, verdict: Verdict) {
+        let granted = match &verdict.decision {
+            Decision::Start { placements, .. } => placements.clone(),
+            Decision::Wait { .. } => Vec::new(),
+        };
+        self.apply(verdict, &granted);
+    }
+
+    /// Takes from those behind a waiter what it is granted, gathers or closes.
+    fn apply(&mut self, verdict: Verdict, granted: &[Placement]) {
+        let Verdict { waiter, place, has_say, .. } = &verdict;
+        match &verdict.decision {
+            Decision::Wait { closes, gathers, is_settling: false, .. } => {
+                // A waiter may see more than we do, and it keeps its closures through a brief doubt.
+                let closed = match *has_say && !closes.is_empty() {
+                    true => closes.clone(),
+                    false => self.input.positions(&waiter.record.closes),
+                };
+                for gpu in closed {
+                    self.closures.entry((gpu, self.parent(waiter))).or_insert(self.verdicts.len());
+                }
+                if *has_say {
+                    self.admit(waiter, *place, gathers, ClaimKind::Gathering);
+                }
+            }
+            _ if *has_say => {
+                self.now = Moment(self.now.0 + 1);
+                self.users_with_jobs.insert(waiter.ticket.user);
+                self.admit(waiter, *place, granted, ClaimKind::Job);
+            }
+            _ => {}
+        }
+        self.verdicts.push(verdict);
+    }
+
+    fn is_us(&self, waiter: Id) -> bool {
+        self.viewpoint.is_some_and(|viewpoint| viewpoint.us.ticket.id == waiter)
+    }
+
+    /// The live claim that a waiter draws on.
+    fn parent(&self, waiter: &Waiter) -> Option<Id> {
+        let is_its_users =
+            |&id: &Id| self.input.entries.claim(id).is_some_and(|claim| claim.user == waiter.ticket.user);
+        waiter.record.parent.filter(is_its_users)
+    }
+
+    /// The GPUs that the contender could take now, best first, and what holds of each.
+    fn survey(&self, case: &Case<'_>) -> (Vec<Candidate>, Reason) {
+        let mut candidates = Vec::new();
+        let mut each = Vec::new();
+        for &gpu in &case.contender.allowed {
+            let without_gathered = self.cards[gpu].without(|claim| claim.id == case.id);
+            let found = self.consider(case, gpu, without_gathered.as_ref().unwrap_or(&self.cards[gpu]));
+            candidates
+                .extend(found.map(|candidate| Candidate { is_gathered: without_gathered.is_some(), ..candidate }));
+            each.push((gpu, found.err()));
+        }
+        choose::rank(&mut candidates, case.requester.request, self.input.snapshot);
+        (candidates, Reason { each, needed: case.least })
+    }
+
+    fn consider(&self, case: &Case<'_>, gpu: usize, card: &Card<'_>) -> Result<Candidate, Obstacle> {
+        let mut offer = fit::offer(card, case.requester, self.now)?;
+        match self.closures.get(&(gpu, case.requester.parent)) {
+            Some(&by) if !offer.is_reserved => return Err(Obstacle::Closed(Who::Waiter(by))),
+            // `--up-to` must not reach past the reservation on a closed GPU.
+            Some(_) => {
+                let reservation = offer.parent.and_then(|id| card.position(id));
+                offer.available = reservation.map_or(offer.needed, |it| card.unspent(it)).min(offer.available)
+            }
+            None => {}
+        }
+        Ok(Candidate { gpu, offer, is_gathered: false })
+    }
+
+    /// A waiter whose GPUs have yet to settle keeps them, or overtakers would restart its clock for ever.
+    fn grant(&self, case: &Case<'_>, candidates: &[Candidate], mut reason: Reason) -> (Decision, Vec<Placement>) {
+        let (snapshot, request) = (self.input.snapshot, case.requester.request);
+        let ours = self.viewpoint.filter(|_| self.is_us(case.id));
+        let is_settled = |gpu: usize| ours.is_none_or(|ours| (ours.is_settled)(&snapshot.gpus[gpu].uuid));
+        let ready: Vec<Candidate> = candidates.iter().copied().filter(|candidate| is_settled(candidate.gpu)).collect();
+        let starts = ready.len() >= case.least;
+        let pool = if starts { &ready } else { candidates };
+        let chosen = choose::best_set(pool, case.most.min(pool.len()), snapshot);
+        let placements = choose::promise(&chosen, request, snapshot);
+        for (gpu, obstacle) in &mut reason.each {
+            *obstacle = obstacle.or((!is_settled(*gpu)).then_some(Obstacle::Settling));
+        }
+        if starts {
+            return (Decision::Start { placements: placements.clone(), reason }, placements);
+        }
+        let gathered: Vec<Candidate> = chosen.into_iter().filter(|candidate| candidate.is_gathered).collect();
+        let gathers = choose::promise(&gathered, request, snapshot);
+        (Decision::Wait { reason, closes: Vec::new(), gathers, is_settling: true }, placements)
+    }
+
+    fn admit(&mut self, waiter: &Waiter, place: Place, placements: &[Placement], kind: ClaimKind) {
+        for placement in placements {
+            let card = &mut self.cards[placement.gpu];
+            // What it has gathered stays taken until it has really given some back.
+            let gathered = card.position(waiter.ticket.id).map_or(Mib::ZERO, |claim| card.commitment(claim));
+            if let Some(without_gathered) = card.without(|claim| claim.id == waiter.ticket.id) {
+                *card = without_gathered;
+            }
+            card.admit(CardClaim {
+                id: waiter.ticket.id,
+                who: Who::Waiter(self.verdicts.len()),
+                user: waiter.ticket.user,
+                kind,
+                parent: placement.parent,
+                place,
+                granted: self.now,
+                promise: placement.mib.max(gathered),
+                whole: placement.whole,
+                used: Mib::ZERO,
+                held: Mib::ZERO,
+                has_reached_cuda: false,
+            });
+        }
+    }
+
+    /// The GPUs to close, if the contender could start but for jobs that overtook it.
+    fn starved_of(&self, case: &Case<'_>, sweeps: &Sweeps) -> Vec<usize> {
+        let mut within_reach: Vec<(Option<Moment>, usize)> = Vec::new();
+        for &gpu in &case.contender.allowed {
+            let is_swept = |claim: &CardClaim| sweeps.get(&claim.user).is_some_and(|gpus| gpus[gpu]);
+            let overtook = |claim: &CardClaim| match claim.kind {
+                _ if case.requester.parent.is_some_and(|parent| claim.parent != Some(parent)) => false,
+                ClaimKind::Gathering => !self.verdicts.iter().any(|verdict| verdict.id() == claim.id),
+                ClaimKind::Job | ClaimKind::Pick if is_swept(claim) => true,
+                _ => matches!(claim.who, Who::Claim(_)) && claim.place > case.contender.place,
+            };
+            let card = &self.cards[gpu];
+            let cleared = card.without(overtook).map_or(Cow::Borrowed(card), Cow::Owned);
+            let others = || card.claims().iter().filter(|claim| overtook(claim) && claim.id != case.id);
+            // The driver does not say whose the load is. It is theirs only if nobody else is there.
+            let is_loaded_by_them = |obstacle: Obstacle| {
+                matches!(obstacle, Obstacle::Loaded { .. })
+                    && others().next().is_some()
+                    && fit::has_nothing_to_load_it(&cleared, case.requester)
+            };
+            if self.consider(case, gpu, &cleared).map_or_else(is_loaded_by_them, |_| true) {
+                let is_ready = self.consider(case, gpu, card).is_ok();
+                within_reach.push((others().map(|claim| claim.granted).max().filter(|_| !is_ready), gpu));
+            }
+        }
+        if within_reach.len() < case.least {
+            return Vec::new();
+        }
+        // Closed GPUs get no newer overtakers, so this choice moves only to GPUs that will be free sooner.
+        within_reach.sort_unstable();
+        let mut closes: Vec<usize> = within_reach.into_iter().take(case.least).map(|(_, gpu)| gpu).collect();
+        closes.sort_unstable();
+        closes
+    }
+
+    /// What the contender should hold meanwhile. It adds nothing while another waiter has gathered any
+    /// GPU that it may use, so whoever added last waits for no gatherer, and there is no deadlock.
+    fn gather(&self, case: &Case<'_>, mut candidates: Vec<Candidate>) -> Vec<Placement> {
+        let is_rival = |claim: &CardClaim| claim.kind == ClaimKind::Gathering && claim.id != case.id;
+        if case.contender.allowed.iter().any(|&gpu| self.cards[gpu].claims().iter().any(is_rival)) {
+            candidates.retain(|candidate| candidate.is_gathered);
+        }
+        choose::promise(&candidates, case.requester.request, self.input.snapshot)
+    }
+}

@@ -1,0 +1,127 @@
+//! Random machines, and the jobs that come to them.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::{bool, collection, option, sample};
+
+use crate::request::{Count, Request, Size};
+use crate::units::Mib;
+
+pub const LONGEST_JOB: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Default)]
+pub struct Kind {
+    pub request: Request,
+    pub allowed: Vec<usize>,
+    /// 0 is the host. From a container, only that container's processes can be seen.
+    pub container: u32,
+    /// How many nested launches it makes. Each asks for half of its promise.
+    pub steps: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Arrival {
+    pub gap: Duration,
+    pub user: u32,
+    pub kind: usize,
+    pub span: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub sizes: Vec<Mib>,
+    pub kinds: Vec<Kind>,
+    pub arrivals: Vec<Arrival>,
+    /// For what happens on the way: who wins a race, how much a job has allocated, what strangers do.
+    pub seed: u64,
+}
+
+/// Jobs of different sizes and GPU counts.
+pub fn plain() -> impl Strategy<Value = Workload> {
+    on_any_machine(|gpus| plain_kind(gpus).boxed())
+}
+
+/// Also gathering, reservations, nesting, `--max-util` and containers.
+pub fn mixed() -> impl Strategy<Value = Workload> {
+    on_any_machine(|gpus| {
+        let extras = (0..6_u8, sample::select(vec![0, 0, 0, 1, 2]));
+        let kind = (plain_kind(gpus), extras).prop_map(|(mut kind, (feature, container))| {
+            kind.container = container;
+            match feature {
+                0 | 1 => kind.request.gather = kind.request.count.is_several(),
+                2 => kind.request.reserve = true,
+                3 => kind.steps = 3,
+                4 => kind.request.max_util = Some(30),
+                _ => {}
+            }
+            kind
+        });
+        kind.boxed()
+    })
+}
+
+/// Jobs that share cards, half of them in containers, which count the others' memory twice.
+pub fn disagreeing() -> impl Strategy<Value = Workload> {
+    on_any_machine(|gpus| {
+        let kind = (plain_kind(gpus), 4000..12_000_u64, sample::select(vec![0, 0, 1, 2]));
+        let share = |(kind, mib, container): (Kind, u64, u32)| {
+            let request =
+                Request { min_free: Some(Size::Mib(Mib(mib))), count: kind.request.count, ..Request::default() };
+            Kind { request, container, ..kind }
+        };
+        kind.prop_map(share).boxed()
+    })
+}
+
+/// Jobs arrive faster than the machine can run them, so there is always a queue.
+pub fn of_kinds(sizes: Vec<Mib>, kinds: Vec<Kind>) -> impl Strategy<Value = Workload> {
+    let count = kinds.len();
+    let arrivals = (1..=4_u32, 1_500..12_000_u64).prop_flat_map(move |(users, longest_gap)| {
+        let arrival = (1..longest_gap, 0..users, 0..count, 1..LONGEST_JOB.as_millis() as u64).prop_map(
+            |(gap, user, kind, span)| Arrival {
+                gap: Duration::from_millis(gap),
+                user,
+                kind,
+                span: Duration::from_millis(span),
+            },
+        );
+        collection::vec(arrival, 1..=36)
+    });
+    (arrivals, any::<u64>().no_shrink()).prop_map(move |(arrivals, seed)| Workload {
+        sizes: sizes.clone(),
+        kinds: kinds.clone(),
+        arrivals,
+        seed,
+    })
+}
+
+fn on_any_machine(kind: fn(usize) -> BoxedStrategy<Kind>) -> impl Strategy<Value = Workload> {
+    let sizes = collection::vec(sample::select(vec![16, 24, 24, 40]).prop_map(|gib| Mib(gib * 1024)), 1..=5);
+    let machine = sizes.prop_flat_map(move |sizes| (collection::vec(kind(sizes.len()), 1..=5), Just(sizes)));
+    machine.prop_flat_map(|(kinds, sizes)| of_kinds(sizes, kinds))
+}
+
+/// One that the smallest card can meet.
+fn plain_kind(gpus: usize) -> impl Strategy<Value = Kind> {
+    let all: Vec<usize> = (0..gpus).collect();
+    let allowed = prop_oneof![Just(all.clone()), sample::subsequence(all, 1..=gpus)];
+    let size = prop_oneof![
+        (2000..16000_u64).prop_map(|mib| Size::Mib(Mib(mib))),
+        (100_000..900_000_u32).prop_map(Size::Millionths)
+    ];
+    let count = (prop_oneof![Just(1), 1..=gpus], 0..2_usize);
+    let flags = (bool::weighted(0.2), bool::weighted(0.12), bool::weighted(0.25));
+    (allowed, option::weighted(0.67, size), count, flags).prop_map(
+        |(allowed, min_free, (least, spare), (grows, exclusive, pack))| {
+            let least = least.min(allowed.len());
+            let up_to = min_free.filter(|_| grows).map(|_| Size::Millionths(900_000));
+            let count = Count::Between(least, least + spare);
+            Kind {
+                request: Request { min_free, up_to, exclusive, count, pack, ..Request::default() },
+                allowed,
+                ..Kind::default()
+            }
+        },
+    )
+}

@@ -1,0 +1,49 @@
+//! A helper's named socket, through which other processes of the same user reach it.
+//!
+//! The name is abstract, so it leaves no file. Anyone can take or call such a name, so each end
+//! asks the kernel who the other is.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials};
+
+use super::channel::Channel;
+use super::user::local_uid;
+
+pub struct Listener(UnixListener);
+
+impl Listener {
+    /// `None` if the name is taken.
+    pub fn bind(name: &str) -> Option<Self> {
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        listener.set_nonblocking(true).ok()?;
+        Some(Self(listener))
+    }
+
+    /// Writes to the caller never block, so one that is stopped holds up no other.
+    pub fn accept(&self) -> Option<Channel> {
+        let (stream, _) = self.0.accept().ok()?;
+        stream.set_nonblocking(true).ok()?;
+        if_ours(stream)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Does not wait, even for a helper that is stopped.
+pub fn connect(name: &str) -> Option<Channel> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let stream = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None).ok()?;
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes()).ok()?).ok()?;
+    if_ours(stream.into())
+}
+
+fn if_ours(stream: UnixStream) -> Option<Channel> {
+    (socket::getsockopt(&stream, PeerCredentials).ok()?.uid() == local_uid()).then(|| Channel::new(stream))
+}
