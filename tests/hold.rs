@@ -185,8 +185,45 @@ fn an_unusable_libcuda_fails_a_hold_before_the_wait_and_nothing_else() {
         .fails(125, "error 34");
     host.sim("set cuda_error=803");
     host.run("gpurun --hold true").fails(125, "cuInit failed with CUDA_ERROR_SYSTEM_DRIVER_MISMATCH (803)");
-    host.sim("set cuda_error=54321");
-    host.run("gpurun --hold true").fails(125, "error 54321");
+}
+
+#[test]
+fn an_error_code_that_is_newer_than_cudarc_is_reported_by_its_number() {
+    let host = patient_host(["24G"]);
+    // One lies between the codes that cudarc knows, and one beyond them.
+    for code in [987, 54321] {
+        host.sim(&format!("set cuda_error={code}"));
+        host.run("gpurun --hold true").fails(125, &format!("cuInit failed with error {code}"));
+    }
+}
+
+#[test]
+fn the_toolkits_stub_first_on_the_library_path_is_passed_over_for_the_driver() {
+    let host = patient_host(["24G"]);
+    host.run("mkdir stubs && cp $SIM/libcuda.so stubs").succeeds();
+    let job = host.start("LD_LIBRARY_PATH=$PWD/stubs:$SIM gpurun --hold gpusim job say=running wait use=23G");
+    let job = job.until_running();
+    assert_eq!(host.get("0 free"), HEADROOM);
+    let [keeper] = host.helpers("gpurun-keeper")[..] else { panic!("no single keeper") };
+    let mapped = std::fs::read_to_string(format!("/proc/{keeper}/maps")).unwrap();
+    assert!(mapped.contains("/libcuda.so.1") && !mapped.contains("/stubs/"), "{mapped}");
+    job.finish().succeeds();
+}
+
+#[test]
+fn a_function_that_libcuda_lacks_is_named_in_an_ordinary_error() {
+    let host = patient_host(["24G"]);
+    let run_without = |function: &str, command: &str| {
+        // The copy has the function under another name of the same length.
+        let copy = format!("mkdir -p lacking; LC_ALL=C sed s/{function}/xx{}/g $SIM/libcuda.so.1", &function[2..]);
+        host.run(&format!("{copy} >lacking/libcuda.so.1; LD_LIBRARY_PATH=$PWD/lacking:$SIM {command}"))
+    };
+    for function in ["cuInit", "cuDeviceGetUuid", "cuMemCreate", "cuMemRelease"] {
+        run_without(function, "gpurun --hold true")
+            .fails(125, &format!("libcuda.so.1 has no {function}; the driver is too old"));
+    }
+    host.sim("set cuda_error=803");
+    run_without("cuGetErrorName", "gpurun --hold true").fails(125, "cuInit failed with error 803");
 }
 
 #[test]

@@ -11,6 +11,13 @@ fn reserve(host: &Host, options: &str) -> Job {
     host.start(&format!("--default-signal gpurun hold {options}")).until_says("gpurun: holding")
 }
 
+/// Waits until the keeper has a context on `gpu`, and all of its memory but the headroom.
+#[track_caller]
+fn until_listed(host: &Host, gpu: usize) {
+    until("the keeper is listed", || host.get(&format!("{gpu} live_contexts")) == 1);
+    host.until_free(gpu, |free| free <= 1024);
+}
+
 #[test]
 fn the_keeper_has_its_whole_name_however_short_the_command_line() {
     let host = patient_host(["24G"]);
@@ -97,6 +104,16 @@ fn a_job_that_sizes_itself_from_nvml_finds_it_released() {
     let _hold = reserve(&host, "");
     let outcome = host.run("gpurun --hold=until-exec sh -c 'gpusim get 0 free; gpusim job use=23G'").succeeds();
     assert_eq!(outcome.stdout, "24096\n");
+}
+
+#[test]
+fn it_works_with_a_libcuda_from_before_the_second_versions_of_its_functions() {
+    let host = patient_host(["24G"]);
+    let _hold = host.start("LD_LIBRARY_PATH=$SIM/old-cuda:$SIM gpurun hold").until_says("gpurun: holding");
+    until_listed(&host, 0);
+    host.run("gpurun gpusim job show-free").succeeds().prints("free 23570");
+    // A keeper that cannot destroy its context exits, and so would not hold again.
+    until_listed(&host, 0);
 }
 
 #[test]

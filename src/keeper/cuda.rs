@@ -1,20 +1,19 @@
-//! The few calls of CUDA's driver API that gpurun makes. For helper processes only.
+//! The few calls of CUDA's driver API that gpurun makes, through cudarc. For helper processes only.
 //!
-//! The types are cudarc's, but not the loader. That one prefers `libcuda.so`, which may be the
-//! toolkit's stub, panics on a missing symbol, and turns an error code that is newer than the crate
-//! into undefined behaviour.
+//! cudarc panics on a function that the driver lacks, so `call` looks for each one first.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_uint};
 use std::fmt;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
+use cudarc::driver::result::{self, DriverError, ctx, device, module, primary_ctx, stream};
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUfunction, CUmemAllocationProp, CUmemAllocationType,
-    CUmemGenericAllocationHandle, CUmemLocationType, CUmodule, CUresult, CUstream, CUuuid,
+    self, CUdevice, CUdevice_attribute, CUfunction, CUmemAllocationProp, CUmemAllocationType,
+    CUmemGenericAllocationHandle, CUmemLocationType, CUresult, CUuuid,
 };
-use libloading::Library;
 
+use super::cuda_library;
 use crate::units::Mib;
 
 /// Spins one thread for 10 ms. The driver compiles it, so no toolkit is needed.
@@ -61,21 +60,21 @@ impl fmt::Display for Failure {
 
 type Outcome<T> = Result<T, Failure>;
 
-/// Calls a function of libcuda, given with its parameters' types.
-macro_rules! call {
-    ($cuda:expr, $name:ident($($argument:expr => $type:ty),*)) => {{
-        // SAFETY: the types are those of cuda.h, and every pointer passed is valid for the call.
-        let code = unsafe {
-            let function = $cuda.library.get::<unsafe extern "C" fn($($type),*) -> c_uint>(concat!(stringify!($name), "\0").as_bytes());
-            function.map(|function| function($($argument),*))
-        };
-        $cuda.check(stringify!($name), code.ok())
-    }};
+/// The driver's number for an error, which is all that this module compares or prints.
+///
+/// cudarc receives it as an enum, so a code that is newer than the crate is an invalid value. A
+/// `match` on that, or its `Debug` or `Display`, can crash. Reading it as an integer avoids those,
+/// but the value has passed through cudarc by then, which is undefined behaviour that no caller can
+/// prevent. Today's compiler assumes only that it lies between 0 and 999, as all of NVIDIA's codes
+/// do; a code outside that range could be taken for success. Cargo.toml therefore asks for cudarc's
+/// newest CUDA version.
+fn code_of(error: &DriverError) -> c_uint {
+    // SAFETY: the enum is `repr(u32)`. The read is volatile so that nothing is assumed of its result.
+    unsafe { (&raw const error.0).cast::<c_uint>().read_volatile() }
 }
 
-pub struct Cuda {
-    library: Library,
-}
+/// Exists only once the driver is loaded.
+pub struct Cuda(());
 
 /// Memory that needs no context.
 pub struct Chunk {
@@ -88,11 +87,9 @@ pub struct Kernel(CUfunction);
 impl Cuda {
     /// Starts CUDA, but makes no context. Seeing no device is no failure.
     pub fn open() -> Outcome<Self> {
-        // SAFETY: loading runs the driver's initialisers, as in any CUDA program.
-        let library =
-            unsafe { Library::new("libcuda.so.1") }.map_err(|cause| Failure { code: None, text: cause.to_string() })?;
-        let cuda = Self { library };
-        match call!(cuda, cuInit(0 => c_uint)) {
+        cuda_library::load().map_err(|cause| Failure { code: None, text: cause.to_string() })?;
+        let cuda = Self(());
+        match cuda.call("cuInit", result::init) {
             Err(failure)
                 if !failure.is(CUresult::CUDA_ERROR_NO_DEVICE) && !failure.is(CUresult::CUDA_ERROR_INVALID_DEVICE) =>
             {
@@ -102,54 +99,67 @@ impl Cuda {
         }
     }
 
-    fn check(&self, function: &str, code: Option<c_uint>) -> Outcome<()> {
-        match code {
-            Some(0) => Ok(()),
-            Some(code) => {
-                Err(Failure { code: Some(code), text: format!("{function} failed with {}", self.error_name(code)) })
-            }
-            None => Err(Failure { code, text: format!("libcuda.so.1 has no {function}; the driver is too old") }),
-        }
+    /// The address of a function in the library that cudarc has loaded.
+    fn find(&self, function: &str) -> Outcome<*const ()> {
+        // SAFETY: every symbol has an address, and `open` has loaded the library.
+        let address = unsafe { sys::culib().get::<*const ()>(function) };
+        address.map(|address| *address).map_err(|_| Failure {
+            code: None,
+            text: format!("{} has no {function}; the driver is too old", cuda_library::NAME),
+        })
     }
 
-    fn error_name(&self, code: c_uint) -> String {
-        let mut name: *const c_char = null();
-        // SAFETY: the call leaves `name` null or points it at a static string.
-        unsafe {
-            if let Ok(function) =
-                self.library.get::<unsafe extern "C" fn(c_uint, *mut *const c_char) -> c_uint>(b"cuGetErrorName\0")
-            {
-                function(code, &mut name);
-            }
-            if name.is_null() {
-                format!("error {code}")
-            } else {
-                format!("{} ({code})", CStr::from_ptr(name).to_string_lossy())
-            }
-        }
+    /// Runs `wrapper` if the driver has `function`, which must be the symbol that `wrapper` calls.
+    fn call<T>(&self, function: &str, wrapper: impl FnOnce() -> Result<T, DriverError>) -> Outcome<T> {
+        self.find(function)?;
+        wrapper().map_err(|error| {
+            let code = code_of(&error);
+            let text = match self.find("cuGetErrorName").ok().and_then(|_| error.error_name().ok()) {
+                Some(name) => format!("{function} failed with {} ({code})", name.to_string_lossy()),
+                None => format!("{function} failed with error {code}"),
+            };
+            Failure { code: Some(code), text }
+        })
+    }
+
+    /// Calls a function that CUDA 13 has dropped from its header, and that cudarc so has no binding for.
+    ///
+    /// # Safety
+    ///
+    /// `F` must be the function's pointer type.
+    unsafe fn call_unbound<F>(&self, function: &str, with: impl FnOnce(F) -> CUresult) -> Outcome<()> {
+        let address = self.find(function)?;
+        // SAFETY: the caller vouches for the type.
+        self.call(function, || with(unsafe { std::mem::transmute_copy(&address) }).result())
     }
 
     /// The digits of each visible device's UUID, in CUDA's order.
     pub fn devices(&self) -> Outcome<Vec<String>> {
-        let mut count = 0;
-        let _ = call!(self, cuDeviceGetCount(&mut count => *mut c_int));
-        let digits = |device: CUdevice| {
+        let count = self.call("cuDeviceGetCount", device::get_count).unwrap_or(0);
+        let digits = |uuid: CUuuid| uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        (0..count).map(|device| self.uuid(device).map(digits)).collect()
+    }
+
+    fn uuid(&self, device: CUdevice) -> Outcome<CUuuid> {
+        // Only the second version tells a MIG slice from its card.
+        self.call("cuDeviceGetUuid_v2", || device::get_uuid(device)).or_else(|_| {
+            type GetUuid = unsafe extern "C" fn(*mut CUuuid, CUdevice) -> CUresult;
             let mut uuid = CUuuid { bytes: [0; 16] };
-            // Only the second version tells a MIG slice from its card.
-            call!(self, cuDeviceGetUuid_v2(&mut uuid => *mut CUuuid, device => CUdevice))
-                .or_else(|_| call!(self, cuDeviceGetUuid(&mut uuid => *mut CUuuid, device => CUdevice)))?;
-            Ok(uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect())
-        };
-        (0..count).map(digits).collect()
+            // SAFETY: the type is that of cuda.h, and the pointer is valid for the call.
+            unsafe { self.call_unbound("cuDeviceGetUuid", |get: GetUuid| get(&mut uuid, device)) }?;
+            Ok(uuid)
+        })
     }
 
     /// Takes no memory.
     pub fn check_can_allocate(&self) -> Outcome<()> {
-        let (mut is_supported, attribute) =
-            (0, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED);
-        let _ = call!(self, cuDeviceGetAttribute(&mut is_supported => *mut c_int, attribute => CUdevice_attribute, 0 => CUdevice));
-        let text = "this driver or GPU cannot allocate without a context (cuMemCreate)".to_owned();
-        if is_supported == 0 { Err(Failure { code: None, text }) } else { Ok(()) }
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+        // SAFETY: the driver checks the device's number.
+        if self.call("cuDeviceGetAttribute", || unsafe { device::get_attribute(0, attribute) }).unwrap_or(0) == 0 {
+            let text = "this driver or GPU cannot allocate without a context (cuMemCreate)".to_owned();
+            return Err(Failure { code: None, text });
+        }
+        self.find("cuMemCreate").and(self.find("cuMemRelease")).map(drop)
     }
 
     /// `size` must be a multiple of 2 MiB.
@@ -160,47 +170,57 @@ impl Cuda {
         properties.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
         properties.location.__bindgen_anon_1.id = device;
         let (mut handle, bytes) = (0, size.bytes() as usize);
-        call!(self, cuMemCreate(&mut handle => *mut CUmemGenericAllocationHandle, bytes => usize, &properties => *const CUmemAllocationProp, 0 => u64))?;
+        // SAFETY: both pointers are valid for the call.
+        self.call("cuMemCreate", || unsafe { sys::cuMemCreate(&mut handle, bytes, &properties, 0) }.result())?;
         Ok(Chunk { handle, size })
     }
 
     pub fn release(&self, chunk: Chunk) -> Outcome<()> {
-        call!(self, cuMemRelease(chunk.handle => CUmemGenericAllocationHandle))
+        // SAFETY: the handle is from `allocate`, and a chunk can be released only once.
+        self.call("cuMemRelease", || unsafe { sys::cuMemRelease(chunk.handle) }.result())
     }
 
     /// Makes the device's context, and makes it this thread's.
     pub fn create_context(&self, device: CUdevice) -> Outcome<()> {
-        let mut context: CUcontext = null_mut();
-        call!(self, cuDevicePrimaryCtxRetain(&mut context => *mut CUcontext, device => CUdevice))?;
-        call!(self, cuCtxSetCurrent(context => CUcontext))
+        // SAFETY: the driver checks the device's number.
+        let context = self.call("cuDevicePrimaryCtxRetain", || unsafe { primary_ctx::retain(device) })?;
+        // SAFETY: the context has just been retained.
+        self.call("cuCtxSetCurrent", || unsafe { ctx::set_current(context) })
     }
 
-    /// Destroys the context that `enter` made. Chunks stay.
+    /// Destroys the context that `create_context` made. Chunks stay.
     pub fn destroy_context(&self, device: CUdevice) -> Outcome<()> {
-        call!(self, cuCtxSetCurrent(null_mut() => CUcontext))?;
-        call!(self, cuDevicePrimaryCtxRelease_v2(device => CUdevice))
-            .or_else(|_| call!(self, cuDevicePrimaryCtxRelease(device => CUdevice)))
+        type Release = unsafe extern "C" fn(CUdevice) -> CUresult;
+        // SAFETY: null stands for no context, the driver checks the device's number, and the type is that of cuda.h.
+        unsafe {
+            self.call("cuCtxSetCurrent", || ctx::set_current(null_mut()))?;
+            self.call("cuDevicePrimaryCtxRelease_v2", || primary_ctx::release(device))
+                .or_else(|_| self.call_unbound("cuDevicePrimaryCtxRelease", |release: Release| release(device)))
+        }
     }
 
     /// Needs a context.
     pub fn free_memory(&self) -> Outcome<Mib> {
-        let (mut free, mut total) = (0, 0);
-        call!(self, cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize))?;
+        let (free, _total) = self.call("cuMemGetInfo_v2", result::mem_get_info)?;
         Ok(Mib::from_bytes(free as u64))
     }
 
     /// Needs a context, and lasts as long as it.
     pub fn load_warm_kernel(&self) -> Outcome<Kernel> {
-        let (mut module, mut function): (CUmodule, CUfunction) = (null_mut(), null_mut());
-        call!(self, cuModuleLoadData(&mut module => *mut CUmodule, WARM_KERNEL.as_ptr() => *const c_char))?;
-        call!(self, cuModuleGetFunction(&mut function => *mut CUfunction, module => CUmodule, c"gpurun_keep_warm".as_ptr() => *const c_char))?;
-        Ok(Kernel(function))
+        // SAFETY: the image is PTX in a C string, and the module is used while it is loaded.
+        unsafe {
+            let module = self.call("cuModuleLoadData", || module::load_data(WARM_KERNEL.as_ptr().cast()))?;
+            self.call("cuModuleGetFunction", || module::get_function(module, c"gpurun_keep_warm".into())).map(Kernel)
+        }
     }
 
     /// Returns without waiting for the kernel.
     pub fn launch(&self, kernel: &Kernel) -> Outcome<()> {
-        type Pointers = *mut *mut c_void;
-        call!(self, cuLaunchKernel(kernel.0 => CUfunction, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint, 1 => c_uint,
-            0 => c_uint, null_mut() => CUstream, null_mut() => Pointers, null_mut() => Pointers))
+        // The kernel has no parameters, but an empty list would give the driver a dangling pointer.
+        let (one, parameters) = ((1, 1, 1), &mut [null_mut()]);
+        // SAFETY: the kernel touches no memory, and its context is current.
+        self.call("cuLaunchKernel", || unsafe {
+            result::launch_kernel(kernel.0, one, one, 0, stream::null(), parameters)
+        })
     }
 }

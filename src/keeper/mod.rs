@@ -3,6 +3,7 @@
 mod awaited_job;
 mod client;
 mod cuda;
+mod cuda_library;
 mod held_gpu;
 mod held_memory;
 pub mod probe;

@@ -4,7 +4,7 @@
 set -eu
 source=$(dirname "$0")
 out=$1
-mkdir -p "$out/old-driver" "$out/no-nvml" "$out/no-cuda"
+mkdir -p "$out/old-driver" "$out/old-cuda" "$out/no-nvml" "$out/no-cuda"
 
 compile() {
     "${CC:-cc}" -std=gnu11 -O1 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -pthread "$@"
@@ -13,6 +13,8 @@ compile() {
 compile -shared -o "$out/libnvidia-ml.so.1" "$source/nvml.c" "$source/machine.c"
 compile -shared -o "$out/old-driver/libnvidia-ml.so.1" -DOLD_DRIVER "$source/nvml.c" "$source/machine.c"
 compile -shared -o "$out/libcuda.so.1" -Wl,-soname,libcuda.so.1 "$source/cuda.c" "$source/machine.c"
+compile -shared -o "$out/old-cuda/libcuda.so.1" "$source/cuda.c" "$source/machine.c" \
+    -DcuDeviceGetUuid_v2=cuDeviceGetUuid -DcuDevicePrimaryCtxRelease_v2=cuDevicePrimaryCtxRelease
 compile -shared -o "$out/libcuda.so" -DSTUB "$source/cuda.c"
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.
 compile -o "$out/gpusim" "$source/gpusim.c" "$source/machine.c" "$out/libcuda.so.1" -Wl,-rpath,'$ORIGIN'
