@@ -1,7 +1,14 @@
 //! Keeps the generated files in step with the options. `UPDATE_GENERATED=1 cargo test` rewrites them.
+//!
+//! clap_mangen renders the man page's opening sections and every option. The subcommands and the end of
+//! `--help` are laid out here: clap_mangen refers to a page for each subcommand, which gpurun does not
+//! ship, and runs the examples and tables together under the heading EXTRA.
 
-use clap::Arg;
-use itertools::Itertools;
+use std::io::{self, Write};
+
+use clap::{Arg, Command};
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, bold, roman};
 
 use super::completions;
 use super::flags::{EXAMPLES, Shell, whole_command};
@@ -23,70 +30,63 @@ Other gpurun launches respect the claim, which lasts as long as the command's pr
 
 gpurun's options end at the command's first word. Its own messages go to standard error.";
 
-/// Paragraphs as roff, in which options and quotes stay fit to paste.
-fn roff(text: &str) -> String {
-    let text = text.replace('\\', r"\e").replace('-', r"\-").replace('\'', r"\(aq").replace('`', "");
-    text.replace("\n\n", "\n.sp\n")
+/// One part of a page, without the definitions that clap_mangen and roff put before each.
+fn part(render: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> String {
+    let mut bytes = Vec::new();
+    render(&mut bytes).unwrap();
+    String::from_utf8(bytes).unwrap().strip_prefix(&Roff::new().render()).unwrap().to_owned()
 }
 
-fn entry(term: &str, text: &str) -> String {
-    format!(".TP\n{term}\n{}\n", roff(text))
+/// clap_mangen leaves out an option's aliases, and the text of one that `-h` hides.
+fn spell_out(arg: Arg) -> Arg {
+    let mut text = arg.get_long_help().or(arg.get_help()).map(ToString::to_string).unwrap_or_default();
+    text.extend(arg.get_visible_aliases().into_iter().flatten().map(|alias| format!(" [alias: --{alias}]")));
+    arg.long_help(text.replace('`', ""))
 }
 
-fn option(arg: &Arg) -> String {
-    let short = arg.get_short().map(|short| format!("-{short}"));
-    let long = arg.get_long_and_visible_aliases().into_iter().flatten().map(|long| format!("--{long}"));
-    let mut term = short.into_iter().chain(long).map(|name| format!(r"\fB{}\fR", roff(&name))).join(", ");
-    let mut text = arg.get_long_help().or(arg.get_help()).unwrap().to_string();
-    if arg.get_action().takes_values() {
-        let choices = arg.get_possible_values().iter().map(|value| roff(value.get_name())).join("|");
-        let value = match choices.is_empty() || arg.is_hide_possible_values_set() {
-            true => format!(r"\fI{}\fR", arg.get_value_names().unwrap()[0]),
-            false => choices,
-        };
-        term += &if arg.is_require_equals_set() { format!("[={value}]") } else { format!(" {value}") };
-        text.extend(arg.get_default_values().iter().map(|value| format!(" (default {})", value.display())));
+/// A command's options, with no heading but those of their groups.
+fn options(command: Command) -> String {
+    let man = Man::new(command.mut_args(spell_out));
+    part(|out| man.render_options_section(out)).replace(".SH OPTIONS\n", "").replace(".SH ", ".SS ")
+}
+
+fn subcommand(command: &Command) -> String {
+    let (own, shared): (Vec<_>, Vec<_>) = command.get_arguments().partition(|arg| arg.get_help_heading().is_none());
+    let mut roff = Roff::new();
+    roff.control("SS", ["gpurun", command.get_name()]).text([roman(format!("{}.", command.get_about().unwrap()))]);
+    if !shared.is_empty() {
+        roff.text([roman("Takes the request and waiting options too.")]);
     }
-    entry(&term, &text)
+    part(|out| roff.to_writer(out)) + &options(Command::new("gpurun").disable_help_flag(true).args(own))
 }
 
 /// A section at the end of `--help`: two columns, or else prose.
 fn section(text: &str) -> String {
     let (title, body) = text.split_once(":\n").unwrap();
-    let lines = body.lines().map(|line| match line.trim().split_once("  ") {
-        Some((term, text)) => entry(&format!(r"\fB{}\fR", roff(term)), text.trim()),
-        None => roff(line.trim()) + "\n",
-    });
-    format!(".SH {}\n{}", title.to_uppercase(), lines.format(""))
+    let mut roff = Roff::new();
+    roff.control("SH", [title.to_uppercase().as_str()]);
+    for line in body.lines().map(str::trim) {
+        match line.split_once("  ") {
+            Some((term, text)) => roff.control("TP", []).text([bold(term)]).text([roman(text.trim())]),
+            None => roff.text([roman(line)]),
+        };
+    }
+    part(|out| roff.to_writer(out))
 }
 
 fn man_page() -> String {
-    let mut command = whole_command();
-    command.build();
+    let command = whole_command().long_about(DESCRIPTION);
+    // An empty date must be quoted, or the version takes its place.
+    let man = Man::new(command.clone()).title("GPURUN").date("\"\"");
+    let mut page = Roff::new().render() + &part(|out| man.render_title(out));
     // Unjustified and unhyphenated, so that no option or variable is broken in two.
-    let mut page = format!(".TH GPURUN 1 \"\" \"gpurun {}\"\n.ad l\n.nh\n", command.get_version().unwrap());
-    page += &format!(".SH NAME\ngpurun \\- {}\n", command.get_about().unwrap());
-    page += ".SH SYNOPSIS\n.nf\n\\fBgpurun\\fR [\\fIOPTIONS\\fR] [\\-\\-] \\fICOMMAND\\fR [\\fIARG\\fR]...\n";
-    let words = command.get_subcommands().map(|sub| format!(r"\fB{}\fR", sub.get_name())).join("|");
-    page += &format!("\\fBgpurun\\fR {words} [\\fIOPTIONS\\fR]\n.fi\n");
-    page += &format!(".SH DESCRIPTION\n{}\n.SH OPTIONS\n", roff(DESCRIPTION));
-    let options = || command.get_arguments().filter(|arg| !arg.is_positional());
-    for heading in options().map(Arg::get_help_heading).unique() {
-        page += &format!(".SS {}\n", heading.unwrap_or("Help"));
-        page.extend(options().filter(|arg| arg.get_help_heading() == heading).map(option));
-    }
+    page += ".ad l\n.nh\n";
+    page += &part(|out| man.render_name_section(out));
+    page += &part(|out| man.render_synopsis_section(out));
+    page += &part(|out| man.render_description_section(out));
+    page += &format!(".SH OPTIONS\n{}", options(command.clone()));
     page += ".SH SUBCOMMANDS\nA subcommand counts only as the first argument.\n";
-    for sub in command.get_subcommands() {
-        let choices = sub.get_positionals().flat_map(Arg::get_possible_values);
-        let operand = choices.map(|value| value.get_name().to_owned()).join("|");
-        page += format!(".SS gpurun {} {operand}", sub.get_name()).trim_end();
-        page += &format!("\n{}.\n", roff(&sub.get_about().unwrap().to_string()));
-        if sub.get_arguments().any(|arg| arg.get_help_heading().is_some()) {
-            page += "Takes the request and waiting options too.\n";
-        }
-        let is_own = |arg: &&Arg| arg.get_help_heading().is_none() && arg.get_id() != "help" && !arg.is_positional();
-        page.extend(sub.get_arguments().filter(is_own).map(option));
-    }
+    page.extend(command.get_subcommands().map(subcommand));
     page.extend(EXAMPLES.split("\n\n").map(section));
     page + ".SH SEE ALSO\n.BR nvidia\\-smi (1),\n.BR timeout (1)\n"
 }
