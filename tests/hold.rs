@@ -7,12 +7,21 @@ use crate::support::{Host, can_unshare, is_root, skip, until};
 
 const ALL: u64 = 24096;
 const HEADROOM: u64 = 1024;
+/// What a hold takes of a whole card.
+const WHOLE: u64 = ALL - HEADROOM;
 
 /// Contexts are slower than on hardware, so that a keeper is in time on a crowded test machine.
 pub fn patient_host<const N: usize>(cards: [&str; N]) -> Host {
     let host = Host::with_gpus(cards);
     host.sim("set context_ms=700");
     host
+}
+
+/// The most that a keeper has held on `gpu` since the last call, for holds that end before a test can look.
+fn most_held(host: &Host, gpu: usize) -> u64 {
+    let most = host.get(&format!("{gpu} most_held"));
+    host.sim(&format!("set {gpu} most_held=0"));
+    most
 }
 
 #[test]
@@ -32,13 +41,14 @@ fn a_rival_gets_the_card_without_a_hold_and_not_with_one() {
 #[test]
 fn the_job_finds_exactly_the_free_memory_that_it_would_without_a_hold() {
     let host = patient_host(["24G", "24G"]);
-    for request in ["-n 2", "-n 2 -m 10001"] {
+    for (request, held) in [("-n 2", WHOLE), ("-n 2 -m 10001", 10000)] {
         let free = |option: &str| {
             host.run(&format!("gpurun {request} {option} gpusim job show-free leave=2")).succeeds().stdout
         };
         assert_eq!(free(""), "free 23570\nfree 23570\n");
         for option in ["--hold", "--hold=until-exec", "--hold=between-steps"] {
             assert_eq!(free(option), free(""), "{option}");
+            assert_eq!([most_held(&host, 0), most_held(&host, 1)], [held; 2], "{option}");
         }
     }
 }
@@ -68,6 +78,7 @@ fn each_gpu_is_released_as_the_job_reaches_it() {
 fn memory_is_released_oldest_first_so_that_the_jobs_context_does_not_scatter() {
     let host = patient_host(["24G"]);
     host.run("gpurun --hold gpusim job use=23G").succeeds();
+    assert_eq!(most_held(&host, 0), WHOLE);
     assert_eq!(host.get("0 backward_frees"), 0);
 }
 
@@ -75,6 +86,7 @@ fn memory_is_released_oldest_first_so_that_the_jobs_context_does_not_scatter() {
 fn until_exec_releases_before_the_command_starts_and_still_keeps_cuda_warm() {
     let host = patient_host(["24G"]);
     let _job = host.start("gpurun --hold=until-exec sh -c 'gpusim get 0 free; read x'").until_prints("24096\n");
+    assert_eq!(most_held(&host, 0), WHOLE);
     assert_eq!(host.helpers("gpurun-keeper").len(), 1);
 }
 
@@ -110,6 +122,7 @@ fn a_rival_that_got_there_first_sends_the_launch_back_to_waiting() {
 fn another_claims_process_does_not_release_the_hold() {
     let host = patient_host(["24G"]);
     let _held = host.launch("--hold -m 10G").until_running();
+    assert_eq!(host.get("0 free"), ALL - 10240);
     let _other = host.start("gpurun -m 4G gpusim job use=4G say=running wait").until_running();
     assert_eq!(host.get("0 free"), ALL - 10240 - 4096);
 }
@@ -118,6 +131,7 @@ fn another_claims_process_does_not_release_the_hold() {
 fn a_process_that_may_be_the_jobs_releases_it_though_it_is_no_descendant() {
     let host = patient_host(["24G"]);
     let _docker_client = host.launch("--hold").until_running();
+    assert_eq!(host.get("0 free"), HEADROOM);
     host.stranger(0, "use=23G").finish().succeeds();
 }
 
@@ -128,7 +142,9 @@ fn another_users_process_does_not_release_it_but_roots_does() {
     }
     let host = patient_host(["24G"]).shared();
     let _job = host.launch_as(61001, "--hold").until_running();
+    assert_eq!(host.get("0 free"), HEADROOM);
     host.start_as(61002, "gpusim job use=10G").finish().fails(1, "out of memory");
+    assert_eq!(host.get("0 free"), HEADROOM);
     host.run("gpusim job use=23G").succeeds();
 }
 
@@ -150,6 +166,7 @@ fn a_neighbour_that_fills_the_rest_of_the_card_cannot_keep_the_job_from_its_cont
     let host = patient_host(["24G"]);
     let neighbour = host.start("gpusim job context say=running wait leave=10 say=filled wait").until_running();
     let job = host.start("gpurun --hold -m 10G gpusim job say=running wait use=10G").until_running();
+    assert_eq!(host.get("0 free"), ALL - 526 - 10240);
     let _neighbour = neighbour.proceed().until_prints("filled");
     host.until_free(0, |free| free >= HEADROOM);
     job.finish().succeeds();
@@ -161,6 +178,7 @@ fn it_works_in_exclusive_process_mode_and_on_a_mig_slice() {
     host.sim("set 0 mode=3");
     host.sim("slice 1 10G 40G");
     host.run("gpurun --hold --only 0 gpusim job use=23G").succeeds();
+    assert_eq!(most_held(&host, 0), WHOLE);
     let job = host.start("gpurun --hold --only 1 -m 30G gpusim job say=running wait use=40G").until_running();
     assert_eq!(host.get("3 free"), 10240);
     job.finish().succeeds();
@@ -171,6 +189,7 @@ fn where_processes_are_not_listed_it_ends_at_the_exec_and_says_so() {
     let host = patient_host(["24G"]);
     host.sim("set 0 unlisted=1");
     host.run("gpurun --hold gpusim get 0 free").succeeds().prints("24096").says("the hold ends as the command starts");
+    assert_eq!(most_held(&host, 0), WHOLE);
 }
 
 #[test]
@@ -231,6 +250,8 @@ fn the_keeper_is_named_for_what_it_is_and_keeps_none_of_the_jobs_files() {
     let host = patient_host(["24G"]);
     for kernel in ["", "gpusim old-kernel"] {
         let job = host.start(&format!("{kernel} gpurun --hold gpusim job say=running wait 9>pipe")).until_running();
+        assert_eq!(host.get("0 free"), HEADROOM);
+        assert!(std::fs::read_link(format!("/proc/{}/fd/9", job.pid())).unwrap().ends_with("pipe"));
         let [keeper] = host.helpers("gpurun-keeper")[..] else { panic!("no single keeper") };
         assert_eq!(
             std::fs::read_to_string(format!("/proc/{keeper}/cmdline")).unwrap().trim_end_matches('\0'),
@@ -267,6 +288,7 @@ fn the_keeper_survives_what_the_job_survives_and_ends_with_it() {
 fn killing_the_keeper_touches_neither_the_job_nor_its_claim() {
     let host = patient_host(["24G"]);
     let job = host.start("gpurun --hold -m 10G gpusim job say=running wait use=10G").until_running();
+    assert_eq!(host.get("0 free"), ALL - 10240);
     kill(Pid::from_raw(host.helpers("gpurun-keeper")[0] as i32), Signal::SIGTERM).unwrap();
     host.until_free(0, |free| free == ALL);
     assert_eq!(host.available(), [ALL - 10240]);
@@ -277,12 +299,18 @@ fn killing_the_keeper_touches_neither_the_job_nor_its_claim() {
 fn a_keepers_own_start_of_cuda_does_not_keep_it_from_all_that_a_card_offers() {
     let host = patient_host(["24G"; 2]);
     host.sim("set init_mib=4");
-    for count in [1, 2] {
+    for (count, left) in [(1, [HEADROOM, ALL - 4]), (2, [HEADROOM; 2])] {
         let strangers = [0, 1].map(|gpu| host.stranger(gpu, "context"));
         let job = host.launch(&format!("--hold -n {count} -m {ALL}M")).until_queued();
         drop(strangers);
-        assert_eq!(job.until_running().devices().len(), count);
+        let job = job.until_running();
+        assert_eq!(job.devices().len(), count);
+        let mut free = [host.get("0 free"), host.get("1 free")];
+        free.sort();
+        assert_eq!(free, left);
     }
+    host.until_free(0, |free| free == ALL);
+    assert_eq!(host.chosen(&format!("--only 0 -m {ALL}M")), Some(vec![0]));
     host.sim("set 0 ghost=16");
     assert_eq!(host.chosen(&format!("--only 0 -m {ALL}M")), None);
 }
@@ -305,6 +333,7 @@ fn giving_up_or_being_suspended_returns_what_was_gathered() {
     let host = patient_host(["24G"; 2]);
     let _stranger = host.stranger(1, "context");
     host.run("gpurun --hold -n 2 -t 3 true").fails(124, "1 of 2 GPUs ready");
+    assert_eq!(most_held(&host, 0), WHOLE);
     assert!(host.claim_files().is_empty());
     host.until_free(0, |free| free == ALL);
 
@@ -312,6 +341,7 @@ fn giving_up_or_being_suspended_returns_what_was_gathered() {
     host.until_free(0, |free| free == HEADROOM);
     job.signal(Signal::SIGSTOP);
     host.run("gpurun true").succeeds();
+    host.until_free(0, |free| free == ALL);
     job.signal(Signal::SIGCONT);
     host.until_free(0, |free| free == HEADROOM);
     job.kill();

@@ -6,16 +6,18 @@ use crate::hold::patient_host;
 use crate::support::{Host, Job, is_root, skip, until};
 
 const ALL: u64 = 24096;
+/// What a hold takes of a whole card.
+const WHOLE: u64 = ALL - 1024;
 
 fn reserve(host: &Host, options: &str) -> Job {
     host.start(&format!("--default-signal gpurun hold {options}")).until_says("gpurun: holding")
 }
 
-/// Waits until the keeper has a context on `gpu`, and all of its memory but the headroom.
+/// Waits until the keeper has a context on `gpu`, and has `mib` of its memory with that.
 #[track_caller]
-fn until_listed(host: &Host, gpu: usize) {
+fn until_holding(host: &Host, gpu: usize, mib: u64) {
     until("the keeper is listed", || host.get(&format!("{gpu} live_contexts")) == 1);
-    host.until_free(gpu, |free| free <= 1024);
+    host.until_free(gpu, |free| free <= ALL - mib);
 }
 
 #[test]
@@ -50,7 +52,9 @@ fn it_ends_on_time_even_while_suspended() {
     let host = patient_host(["24G"]);
     let hold = reserve(&host, "--for 4s");
     hold.signal(Signal::SIGSTOP);
+    assert!(host.get("0 most_held") >= WHOLE);
     host.until_free(0, |free| free == ALL);
+    assert!(!hold.has_ended());
     assert_eq!(host.available(), [ALL]);
     hold.signal(Signal::SIGCONT);
     hold.finish().succeeds().says("the hold has ended");
@@ -73,13 +77,13 @@ fn with_all_it_takes_each_gpu_as_it_frees_and_keeps_it_warm() {
 fn the_owners_job_takes_it_over_with_no_gap_and_it_returns_afterwards() {
     let host = patient_host(["24G", "24G"]);
     let _hold = reserve(&host, "--only 1");
+    until_holding(&host, 1, WHOLE);
     for _ in 0..2 {
         let job = host.start("gpurun gpusim job devices say=running wait show-free use=23G").until_running();
         assert_eq!((job.devices(), host.get("1 live_contexts")), (vec![1], 0));
         assert!(host.get("1 free") <= 1024 + 526);
         job.finish().succeeds().prints("free 23570");
-        host.until_free(1, |free| free <= 1024);
-        until("it is listed again", || host.get("1 live_contexts") == 1);
+        until_holding(&host, 1, WHOLE);
     }
 }
 
@@ -87,6 +91,7 @@ fn the_owners_job_takes_it_over_with_no_gap_and_it_returns_afterwards() {
 fn a_smaller_job_takes_only_its_part_and_a_larger_one_adds_to_it() {
     let host = patient_host(["24G"]);
     let _hold = reserve(&host, "-m 12G");
+    until_holding(&host, 0, 12288);
     let small = host.start("gpurun -m 4G gpusim job use=4G say=running wait").until_running();
     assert!((ALL - 12288..ALL - 12288 + 1024).contains(&host.get("0 free")));
     assert_eq!(host.available(), [ALL - 12288 - 8]);
@@ -102,6 +107,7 @@ fn a_job_that_sizes_itself_from_nvml_finds_it_released() {
     let host = patient_host(["24G"]);
     host.sim("set 0 mode=3");
     let _hold = reserve(&host, "");
+    until_holding(&host, 0, WHOLE);
     let outcome = host.run("gpurun --hold=until-exec sh -c 'gpusim get 0 free; gpusim job use=23G'").succeeds();
     assert_eq!(outcome.stdout, "24096\n");
 }
@@ -110,17 +116,19 @@ fn a_job_that_sizes_itself_from_nvml_finds_it_released() {
 fn it_works_with_a_libcuda_from_before_the_second_versions_of_its_functions() {
     let host = patient_host(["24G"]);
     let _hold = host.start("LD_LIBRARY_PATH=$SIM/old-cuda:$SIM gpurun hold").until_says("gpurun: holding");
-    until_listed(&host, 0);
+    until_holding(&host, 0, WHOLE);
     host.run("gpurun gpusim job show-free").succeeds().prints("free 23570");
     // A keeper that cannot destroy its context exits, and so would not hold again.
-    until_listed(&host, 0);
+    until_holding(&host, 0, WHOLE);
 }
 
 #[test]
 fn a_second_hold_does_not_take_over_the_first() {
     let host = patient_host(["24G"]);
     let _hold = reserve(&host, "-m 20G");
+    until_holding(&host, 0, 20480);
     host.run("gpurun hold --no-wait -m 20G").fails(124, "cannot start now");
+    assert!(host.get("0 free") <= ALL - 20480);
 }
 
 #[test]
@@ -130,8 +138,10 @@ fn nobody_elses_job_takes_it_over_and_their_waiting_does_not_keep_the_owner_out(
     }
     let host = patient_host(["24G"]).shared();
     let hold = host.start_as(61001, "gpurun hold").until_says("holding");
+    until_holding(&host, 0, WHOLE);
     let other = host.launch_as(61002, "-m 1G").until_says("GPU 0 is held by 61001's hold");
     host.start_as(61001, "gpurun gpusim job use=23G").finish().succeeds();
+    until_holding(&host, 0, WHOLE);
     assert!(!other.is_running());
     hold.kill();
     other.until_running();

@@ -197,7 +197,9 @@ int cuMemCreate(uint64_t *handle, size_t bytes, const int *properties, uint64_t 
     CHECK(properties[3]);
     machine->held_back += machine->hold_back;
     while (machine->hold_back) pause_us(1000);
-    return allocate(handle, devices[properties[3]], bytes, 0);
+    int gpu = devices[properties[3]], code = allocate(handle, gpu, bytes, 0);
+    if (us->used[gpu] > machine->gpu[gpu].most_held) machine->gpu[gpu].most_held = us->used[gpu];
+    return code;
 }
 
 int cuMemRelease(uint64_t handle) {

@@ -28,6 +28,7 @@ struct gpu {
     /* Counters. */
     int contexts, most_contexts, ooms, kernels;
     int backward_frees; /* of an allocation older than the one freed before it */
+    int most_held;      /* the most that a process has had after a cuMemCreate, which only keepers call */
 };
 
 /* A process that has started CUDA. It is alive while it has its lock on the file. */
