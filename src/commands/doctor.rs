@@ -60,7 +60,7 @@ fn warning(message: String, hint: &str) -> Result<Finding> {
 
 /// `defaults` says whether the defaults in the environment can be read.
 pub fn run(defaults: Result<()>) -> Result<i32> {
-    let signals = &Signals::catch()?;
+    let signals = &Signals::handle()?;
     let mut checklist = Checklist { has_failed: false };
     let snapshot = Reader::start()?.read(signals);
     checklist.add("driver", snapshot.as_ref().map_err(Error::clone).and_then(driver))?;

@@ -7,6 +7,7 @@ use crate::error::{self, Error, Result};
 use crate::keeper::HoldPurpose;
 use crate::ledger::format::ClaimKind;
 use crate::request::{Count, WaitOptions};
+use crate::sys::channel::Ending;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
 use crate::view::reporter::Reporter;
@@ -26,7 +27,7 @@ impl Hold {
         if takes_each {
             self.options.request.count = Count::Between(1, u16::MAX.into());
         }
-        let signals = Signals::catch()?;
+        let signals = Signals::handle()?;
         let reporter = Reporter::new(self.options.verbosity);
         let mut spec = ClaimSpec {
             span: Some(self.span),
@@ -50,8 +51,8 @@ impl Hold {
             spec.latest_end = granted.record.until.unwrap_or(spec.latest_end);
             spec.taken.extend(granted.record.gpus.iter().map(|share| share.uuid.clone()));
             let purpose = HoldPurpose::Reservation { until: spec.latest_end, keep_warm: self.keep_warm };
-            if granted.keeper.as_mut().map(|keeper| keeper.guard(purpose, &signals)).transpose()? != Some(true) {
-                return Err(keeper_ended());
+            if let Some(keeper) = &mut granted.keeper {
+                keeper.guard(purpose, &signals)?.map_or(Ok(()), keeper_ended)?;
             }
             reporter.say(&granted.describe("holding"));
             let has_all = granted.record.gpus.len() == granted.usable;
@@ -60,28 +61,29 @@ impl Hold {
                 break;
             }
         }
-        stay_until(&held, spec.latest_end, &signals)?;
+        stay_until(&mut held, spec.latest_end, &signals)?;
         reporter.say("the hold has ended");
         Ok(())
     }
 }
 
-fn stay_until(held: &[Granted], until: Moment, signals: &Signals) -> Result<()> {
-    let keepers: Vec<BorrowedFd<'_>> =
-        held.iter().filter_map(|granted| granted.keeper.as_ref()).map(AsFd::as_fd).collect();
+fn stay_until(held: &mut [Granted], until: Moment, signals: &Signals) -> Result<()> {
     loop {
-        let has_lost_keeper = signals.sleep(&keepers, until.min(Moment::after(Duration::from_secs(2))))?.is_some();
+        let keepers: Vec<BorrowedFd<'_>> = held.iter().flat_map(|granted| &granted.keeper).map(AsFd::as_fd).collect();
+        signals.sleep(&keepers, until.min(Moment::after(Duration::from_secs(2))))?;
         if until.has_passed() {
             return Ok(());
-        } else if has_lost_keeper {
-            return Err(keeper_ended());
-        } else if !held.iter().all(|granted| granted.claim.is_filed()) {
-            // Without its claim, the hold would keep out its owner's jobs too.
+        }
+        for keeper in held.iter_mut().flat_map(|granted| &mut granted.keeper) {
+            keeper.ending(signals)?.map_or(Ok(()), keeper_ended)?;
+        }
+        // Without its claim, the hold would keep out its owner's jobs too.
+        if !held.iter().all(|granted| granted.claim.is_filed()) {
             return Err(Error::failed("the hold has ended early: its claim was deleted from the ledger"));
         }
     }
 }
 
-fn keeper_ended() -> Error {
-    Error::failed("the hold has ended early: its keeper was killed")
+fn keeper_ended(ending: Ending) -> Result<()> {
+    Err(Error::failed(format!("the hold has ended early: its keeper {ending}")))
 }

@@ -30,7 +30,7 @@ pub struct Pick {
 impl Pick {
     pub fn run(self) -> Result<()> {
         let holder = self.pid.map(Identity::of);
-        let signals = Signals::catch()?;
+        let signals = Signals::handle()?;
         let reporter = Reporter::new(self.options.verbosity);
         let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
         let span = holder.is_none().then_some(self.span);

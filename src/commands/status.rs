@@ -35,7 +35,7 @@ pub fn run(status: &Status) -> Result<()> {
         let next = Moment::after(Duration::from_secs(1));
         let size = view::terminal(std::io::stdout());
         // Signals act as usual while we print, which a pager may hold up for as long as it likes.
-        let page = render(status, size, &mut reader, &Signals::catch()?)?;
+        let page = render(status, size, &mut reader, &Signals::handle()?)?;
         match size.filter(|_| status.watch && status.form != StatusForm::Json) {
             // Drawn over the last page, so that nothing flickers and no terminal state needs restoring.
             Some((_, rows)) => {
@@ -49,7 +49,7 @@ pub fn run(status: &Status) -> Result<()> {
         if !status.watch {
             return Ok(());
         }
-        Signals::catch()?.sleep(&[], next)?;
+        Signals::handle()?.sleep(&[], next)?;
     }
 }
 

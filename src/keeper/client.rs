@@ -12,7 +12,7 @@ use crate::grant::{Id, Uuid};
 use crate::ledger::format::{self, ClaimRecord};
 use crate::ledger::{Claim, Entries, Ledger};
 use crate::request::HoldMode;
-use crate::sys::channel::Reply;
+use crate::sys::channel::{Ending, Reply};
 use crate::sys::helper::Helper;
 use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
@@ -37,8 +37,10 @@ impl KeeperHandle {
     pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<()> {
         if self.devices.is_none() {
             match self.receive_reply(signals, until)? {
-                Some(KeeperReply::Ready(devices)) => self.devices = Some(devices),
-                _ => return Err(cannot_hold("its keeper was killed, or libcuda crashed")),
+                Ok(KeeperReply::Ready(devices)) => self.devices = Some(devices),
+                other => {
+                    return Err(cannot_hold(&format!("its keeper {}", other.err().unwrap_or(Ending::Unexplained))));
+                }
             }
         }
         Ok(())
@@ -52,7 +54,10 @@ impl KeeperHandle {
     pub fn take(&mut self, claim: Id, targets: Vec<HoldTarget>, signals: &Signals, until: Moment) -> Result<bool> {
         self.ready(signals, until)?;
         self.helper.channel.send(&KeeperRequest::Take { claim, targets });
-        Ok(matches!(self.receive_reply(signals, until)?, Some(KeeperReply::Taken(true))))
+        match self.receive_reply(signals, until)? {
+            Err(ending @ Ending::Panicked(_)) => Err(cannot_hold(&format!("its keeper {ending}"))),
+            reply => Ok(matches!(reply, Ok(KeeperReply::Taken(true)))),
+        }
     }
 
     pub fn ping(&self) {
@@ -64,21 +69,26 @@ impl KeeperHandle {
         self.devices.is_some() && self.helper.has_ended()
     }
 
-    /// Has the keeper guard the memory for as long as this process lives. `false` if it is gone.
-    pub fn guard(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<bool> {
+    /// Has the keeper guard the memory for as long as this process lives. If it is gone, returns how it ended.
+    pub fn guard(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<Option<Ending>> {
         self.helper.channel.send(&KeeperRequest::Guard { holder: Identity::of(std::process::id()), purpose });
-        Ok(self.receive_reply(signals, Moment::after(PATIENCE))?.is_some())
+        Ok(self.receive_reply(signals, Moment::after(PATIENCE))?.err())
+    }
+
+    /// How a guarding keeper has ended, if it has.
+    pub fn ending(&mut self, signals: &Signals) -> Result<Option<Ending>> {
+        if self.helper.has_ended() { Ok(self.receive_reply(signals, Moment(0))?.err()) } else { Ok(None) }
     }
 
     pub fn let_go(mut self) {
         self.helper.let_go();
     }
 
-    fn receive_reply(&mut self, signals: &Signals, until: Moment) -> Result<Option<KeeperReply>> {
+    fn receive_reply(&mut self, signals: &Signals, until: Moment) -> Result<std::result::Result<KeeperReply, Ending>> {
         match self.helper.channel.receive(signals, until)? {
             Reply::Got(KeeperReply::Failed(cause)) => Err(cannot_hold(&cause)),
-            Reply::Got(report) => Ok(Some(report)),
-            Reply::Gone => Ok(None),
+            Reply::Got(reply) => Ok(Ok(reply)),
+            Reply::Gone(ending) => Ok(Err(ending)),
             Reply::Late => Err(no_answer()),
         }
     }

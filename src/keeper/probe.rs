@@ -25,7 +25,7 @@ fn ask<T: Serialize + DeserializeOwned>(
     match helper::ask(signals, until, question)? {
         Reply::Got(answer) => Ok(answer),
         Reply::Late => Err(no_answer()),
-        Reply::Gone => Ok(Err("libcuda crashed".to_owned())),
+        Reply::Gone(ending) => Ok(Err(format!("the helper that asks libcuda {ending}"))),
     }
 }
 

@@ -46,7 +46,7 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
                 channel.send(&keeper.take(claim, &targets).map_or_else(KeeperReply::Failed, KeeperReply::Taken))
             }
             Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &channel),
-            Reply::Late | Reply::Gone => return,
+            Reply::Late | Reply::Gone(_) => return,
         }
     }
 }
@@ -114,7 +114,6 @@ impl Keeper {
             .map(|gpu| {
                 let report = report.clone();
                 std::thread::spawn(move || {
-                    let _exit_on_panic = ExitOnPanic;
                     watch_over(gpu, claim, holder, purpose, ledger, |outcome| drop(report.send(outcome)));
                 })
             })
@@ -159,17 +158,6 @@ fn watch_over(
                 }
                 Err(cause) => ready(Err(cause)),
             }
-        }
-    }
-}
-
-/// A thread that has died would hold its memory against the job for ever.
-struct ExitOnPanic;
-
-impl Drop for ExitOnPanic {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            helper::exit();
         }
     }
 }

@@ -31,7 +31,7 @@ pub use self::queue::Waiter;
 use crate::error::Result;
 use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE};
-use crate::sys::signals::{Signals, Unstoppable};
+use crate::sys::signals::{Deferred, Signals};
 use crate::units::Moment;
 
 /// `/dev/shm` is emptied at logout, `/run/lock` is not always writable, and SLURM can make `/tmp` private.
@@ -177,13 +177,13 @@ impl Ledger {
         let mut pause = Duration::from_micros(100);
         loop {
             // Ctrl-Z must not catch us with the lock, which would stop the whole machine's launches.
-            let unstoppable = Unstoppable::begin();
+            let stops = Deferred::stops();
             if lock::try_lock(&file, FIRST_BYTE).map_err(|cause| unusable(&path, cause))? {
                 let is_current = leads_to(&path, &file);
-                let transaction = Transaction { ledger: self, _lock: file, _unstoppable: unstoppable };
+                let transaction = Transaction { ledger: self, _lock: file, _stops: stops };
                 return Ok(if is_current { Locking::Locked(transaction) } else { Locking::Moved });
             }
-            drop(unstoppable);
+            drop(stops);
             if until.has_passed() {
                 return Ok(Locking::Blocked(lock::blocker(&file, FIRST_BYTE).and_then(|holder| holder.pid)));
             }
@@ -208,7 +208,7 @@ pub struct Transaction<'a> {
     ledger: &'a Ledger,
     // Fields drop in this order: the lock goes before a pending Ctrl-Z takes effect.
     _lock: File,
-    _unstoppable: Unstoppable,
+    _stops: Deferred,
 }
 
 impl Transaction<'_> {

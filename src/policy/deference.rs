@@ -69,7 +69,11 @@ impl Deference {
             }
         }
         if !pass_over.is_empty() && !passed_over.is_empty() {
-            pass_over.extend(next_in_other_scopes(input, us)?);
+            let users: Vec<u32> =
+                deferred_to.iter().filter(|it| pass_over.contains(&it.id())).map(|it| it.waiter.ticket.user).collect();
+            let may_share_cause =
+                |it: &Ticket| it.scope != us.scope || (it.user != us.user && users.contains(&it.user));
+            pass_over.extend(next_in_line(input, may_share_cause)?);
             pass_over.sort_unstable();
             pass_over.dedup();
         }
@@ -101,13 +105,14 @@ fn delay(verdict: &Verdict) -> Duration {
     verdict.waiter.record.delay_ms.map_or(UNKNOWN_DELAY, Duration::from_millis)
 }
 
-/// Everyone who sees the machine otherwise than we do, and would be deferred to one after another.
-/// After two in a row they are passed over together, or a long line of them would never end.
-fn next_in_other_scopes(input: PolicyInput<'_>, us: Ticket) -> Result<Vec<Id>> {
-    let foreign = input.entries.tickets.iter().filter(|ticket| ticket.scope != us.scope).map(|ticket| ticket.id);
-    let passed_over = input.entries.passed_over.iter().copied().chain(foreign).collect();
+/// Those among the suspects who would be deferred to one after another. After two in a row they are
+/// passed over together, or a long line of them would never end.
+fn next_in_line(input: PolicyInput<'_>, is_suspect: impl Fn(&Ticket) -> bool) -> Result<Vec<Id>> {
+    let suspects = input.entries.tickets.iter().filter(|ticket| is_suspect(ticket)).map(|ticket| ticket.id);
+    let passed_over = input.entries.passed_over.iter().copied().chain(suspects).collect();
     let entries = Entries { passed_over, ..input.entries.clone() };
     let verdicts = plan(PolicyInput { entries: &entries, ..input }, None, Extent::Everyone)?.verdicts;
-    let is_next = |verdict: &&Verdict| !verdict.has_say && is_due(&input, verdict) && delay(verdict).is_zero();
+    let is_next =
+        |verdict: &&Verdict| is_suspect(&verdict.waiter.ticket) && is_due(&input, verdict) && delay(verdict).is_zero();
     Ok(verdicts.iter().filter(is_next).map(Verdict::id).collect())
 }

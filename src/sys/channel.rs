@@ -1,21 +1,46 @@
 //! Messages between two processes, as lines of JSON.
 
-use std::io::{self, Read};
+use std::fmt;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::signals::{Signals, first_ready};
 use crate::error::Result;
+use crate::text::escape;
 use crate::units::Moment;
 
 pub enum Reply<T> {
     Got(T),
     Late,
     /// The other side has ended.
-    Gone,
+    Gone(Ending),
+}
+
+/// How the other side ended. A helper that can still do so sends this as its last message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Unexplained,
+    Signalled(String),
+    Panicked(String),
+}
+
+/// Goes on from the name of the helper.
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unexplained => f.write_str("was killed or crashed"),
+            Self::Signalled(signal) => write!(f, "was ended by {signal}"),
+            Self::Panicked(message) => write!(f, "panicked, which is a bug in gpurun: {}", escape(message, 400)),
+        }
+    }
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    [serde_json::to_vec(message).unwrap_or_default(), vec![b'\n']].concat()
 }
 
 /// One end of a conversation.
@@ -31,10 +56,7 @@ impl Channel {
 
     /// A failure shows as `Gone` at the next receive.
     pub fn send(&self, message: &impl Serialize) {
-        if let Ok(mut line) = serde_json::to_vec(message) {
-            line.push(b'\n');
-            let _ = io::Write::write_all(&mut &self.socket, &line);
-        }
+        let _ = (&self.socket).write_all(&encode(message));
     }
 
     /// For the main process, where a signal ends the wait.
@@ -44,7 +66,7 @@ impl Channel {
 
     /// For helpers.
     pub fn listen<T: DeserializeOwned>(&mut self, until: Moment) -> Reply<T> {
-        self.receive_by(|fd| Ok(first_ready(&[fd], until).is_some())).unwrap_or(Reply::Gone)
+        self.receive_by(|fd| Ok(first_ready(&[fd], until).is_some())).unwrap_or(Reply::Gone(Ending::Unexplained))
     }
 
     fn receive_by<T: DeserializeOwned>(
@@ -53,16 +75,16 @@ impl Channel {
     ) -> Result<Reply<T>> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                let message = serde_json::from_slice(&self.unread[..end]);
-                self.unread.drain(..=end);
-                return Ok(message.map_or(Reply::Gone, Reply::Got));
+                let line: Vec<u8> = self.unread.drain(..=end).collect();
+                let ending = |_| Reply::Gone(serde_json::from_slice(&line).unwrap_or(Ending::Unexplained));
+                return Ok(serde_json::from_slice(&line).map_or_else(ending, Reply::Got));
             }
             if !is_ready(self.socket.as_fd())? {
                 return Ok(Reply::Late);
             }
             let mut block = [0; 8192];
             match self.socket.read(&mut block) {
-                Ok(0) | Err(_) => return Ok(Reply::Gone),
+                Ok(0) | Err(_) => return Ok(Reply::Gone(Ending::Unexplained)),
                 Ok(length) => self.unread.extend_from_slice(&block[..length]),
             }
         }

@@ -5,24 +5,27 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::channel::{Channel, Reply};
+use super::channel::{Channel, Ending, Reply, encode};
 use super::process::in_pid_namespace;
-use super::signals::{Signals, Unstoppable};
+use super::signals::{Deferred, FATAL, Signals};
+use super::{handlers, startup};
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::Moment;
+
+/// That of any Rust program.
+const PANIC_STATUS: i32 = 101;
 
 /// A helper that is killed when this is dropped, unless it was let go.
 pub struct Helper {
@@ -37,11 +40,13 @@ impl Helper {
     /// An orphan can be left to shut the driver down while the job starts, which saves
     /// milliseconds. In a container nothing may reap it, so there it is our child and we wait.
     pub fn start(title: &CStr, work: impl FnOnce(Channel)) -> Result<Self> {
+        check_one_thread()?;
         Self::spawn(title, in_pid_namespace() || orphans_return_to_us(), work)
     }
 
     /// Starts a helper that may outlast the exec, and so must not be a child of the job.
     pub fn start_orphan(title: &CStr, work: impl FnOnce(Channel)) -> Result<Self> {
+        check_one_thread()?;
         Self::spawn(title, false, work)
     }
 
@@ -55,8 +60,8 @@ impl Helper {
                 .hint("check `ulimit -u` and `ulimit -n`")
         };
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-        let _unstoppable = Unstoppable::begin();
-        // SAFETY: the main process has one thread, so the child may go on running any code.
+        let _signals = Deferred::all();
+        // SAFETY: none of our code runs in another thread, so the child may go on running any of it.
         match unsafe { fork() }.map_err(|cause| failed(cause.into()))? {
             ForkResult::Child => become_helper(title, theirs, is_child, work),
             ForkResult::Parent { child } => {
@@ -128,23 +133,66 @@ fn become_helper(title: &CStr, socket: UnixStream, is_child: bool, work: impl Fn
         exit();
     }
     if !is_child {
-        let _ = io::Write::write_all(&mut &socket, &std::process::id().to_ne_bytes());
+        let _ = (&socket).write_all(&std::process::id().to_ne_bytes());
     }
+    handlers::forget_inherited();
     keep_only(socket.as_raw_fd());
-    super::startup::set_title(title);
-    // Ignoring first discards a signal that was meant for the main process's group.
-    for each in Signal::iterator() {
-        // SAFETY: neither action is a handler.
+    startup::set_title(title);
+    reset_signals();
+    // A descriptor of its own, since the work may close its channel.
+    if let Ok(socket) = socket.try_clone() {
+        report_ending(Box::leak(Box::new(socket)));
+    }
+    let _ = SigSet::empty().thread_set_mask();
+    work(Channel::new(socket));
+    exit()
+}
+
+/// Discards what is pending, which was meant for the main process's group, and what was inherited.
+fn reset_signals() {
+    let plain = |handler: SigHandler| SigAction::new(handler, SaFlags::empty(), SigSet::empty());
+    for signal in Signal::iterator() {
+        // SAFETY: the only handlers that are put back are signal-hook's, which has no actions left.
         unsafe {
-            let _ = signal(each, SigHandler::SigIgn);
-            if each != Signal::SIGPIPE {
-                let _ = signal(each, SigHandler::SigDfl);
+            let Ok(inherited) = sigaction(signal, &plain(SigHandler::SigIgn)) else { continue };
+            let is_signal_hooks = is_reported(signal)
+                && handlers::are_inherited()
+                && matches!(inherited.handler(), SigHandler::SigAction(_));
+            if signal != Signal::SIGPIPE {
+                let _ = sigaction(signal, &if is_signal_hooks { inherited } else { plain(SigHandler::SigDfl) });
             }
         }
     }
-    let _ = SigSet::empty().thread_set_mask();
-    let _ = catch_unwind(AssertUnwindSafe(|| work(Channel::new(socket))));
-    exit()
+}
+
+/// An alarm must end a helper even inside the driver, where no handler would run.
+fn is_reported(signal: Signal) -> bool {
+    FATAL.contains(&signal) && signal != Signal::SIGALRM
+}
+
+/// A helper has no stderr, and often no parent to read its status. So it says how it ended.
+fn report_ending(socket: &'static UnixStream) {
+    for signal in Signal::iterator().filter(|&signal| is_reported(signal)) {
+        let _ = handlers::report_and_die(signal, socket, encode(&Ending::Signalled(signal.as_str().to_owned())));
+    }
+    // From any thread: a keeper that has lost one would hold its memory against the job for ever.
+    std::panic::set_hook(Box::new(move |panic| {
+        let _ = { socket }.write_all(&encode(&Ending::Panicked(panic.to_string())));
+        signal_hook::low_level::exit(PANIC_STATUS)
+    }));
+}
+
+/// After a fork, whatever another thread had locked stays locked for ever.
+///
+/// A preloaded library, such as jemalloc, may bring threads. Those run none of our code, and the
+/// library has to be safe across the forks of any program.
+fn check_one_thread() -> Result<()> {
+    match startup::thread_count() {
+        Some(count @ 2..) if !startup::may_have_foreign_threads() => Err(Error::failed(format!(
+            "cannot start a helper process: gpurun has {count} threads, and needs to have one"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Closes every inherited descriptor, so that the helper keeps none of the job's pipes open.
@@ -164,5 +212,29 @@ fn keep_only(kept: RawFd) {
                 libc::close(fd);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_helper_that_panics_says_why_and_exits_as_a_failure() {
+        let work = |_channel: Channel| drop(std::thread::spawn(|| panic!("out of cheese")).join());
+        let mut helper = Helper::spawn(c"gpurun-test", true, work).unwrap();
+        let Reply::Gone(ending) = helper.channel.listen::<()>(Moment::NEVER) else { panic!("it has not ended") };
+        assert!(
+            matches!(&ending, Ending::Panicked(why) if why.contains("out of cheese") && why.contains("helper.rs")),
+            "{ending}"
+        );
+        let pid = helper.pid.take().unwrap();
+        assert_eq!(waitpid(pid, None), Ok(nix::sys::wait::WaitStatus::Exited(pid, PANIC_STATUS)));
+    }
+
+    #[test]
+    fn a_process_with_a_second_thread_refuses_to_fork() {
+        let refusal = std::thread::spawn(|| Helper::start(c"gpurun-test", drop).err()).join().unwrap();
+        assert!(refusal.unwrap().message.contains("threads"));
     }
 }

@@ -1,6 +1,7 @@
 //! Linux, wrapped in safe functions. Knows nothing of GPUs or the ledger.
 
 pub mod channel;
+mod handlers;
 pub mod helper;
 pub mod lock;
 pub mod process;

@@ -1,20 +1,21 @@
 //! Sleeping until something happens, with fatal signals turned into errors.
 //!
-//! Signals are blocked and read from a descriptor. No handler is installed, since a handler would
-//! erase an inherited "ignore" and so break `nohup`.
+//! A signal that was inherited as ignored or blocked stays so, which `nohup` relies on.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use super::handlers::Handlers;
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::Moment;
 
-const FATAL: [Signal; 8] = [
+pub const FATAL: [Signal; 8] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -28,28 +29,50 @@ const FATAL: [Signal; 8] = [
 /// Raised by our own writes and helpers. They must neither end us nor stay pending for the job.
 const SELF_INFLICTED: [Signal; 3] = [Signal::SIGPIPE, Signal::SIGXFSZ, Signal::SIGCHLD];
 
+enum Source {
+    Blocked(SignalFd),
+    Handled(&'static Handlers),
+}
+
 /// While this lives, a fatal signal makes `sleep` fail instead of ending the process.
 pub struct Signals {
     inherited_mask: SigSet,
-    fatal: SignalFd,
+    fatal: Source,
     caught: Cell<Option<Signal>>,
 }
 
 impl Signals {
-    pub fn catch() -> Result<Self> {
-        let catch = || -> nix::Result<Self> {
-            let inherited_mask = SigSet::thread_get_mask()?;
-            let fatal: SigSet = FATAL.into_iter().filter(|&s| !inherited_mask.contains(s) && !is_ignored(s)).collect();
+    /// For the process that becomes the job. Signals are only blocked, so one that comes just before
+    /// the exec is not lost in a handler: it ends the launch, or else reaches the job.
+    pub fn block() -> Result<Self> {
+        Self::catch(|fatal| {
             let descriptor = SignalFd::with_flags(&fatal, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-            (fatal | SELF_INFLICTED.into_iter().collect::<SigSet>()).thread_block()?;
-            Ok(Self { inherited_mask, fatal: descriptor, caught: Cell::new(None) })
+            fatal.thread_block()?;
+            Ok(Source::Blocked(descriptor))
+        })
+    }
+
+    /// For a command that never execs.
+    pub fn handle() -> Result<Self> {
+        Self::catch(|fatal| Ok(Source::Handled(Handlers::install(fatal.iter()).inspect(|it| it.set_catching(true))?)))
+    }
+
+    fn catch(source: impl FnOnce(SigSet) -> io::Result<Source>) -> Result<Self> {
+        let catch = || -> io::Result<Self> {
+            let inherited_mask =
+                SELF_INFLICTED.into_iter().collect::<SigSet>().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+            let fatal = source(FATAL.into_iter().filter(|&s| !inherited_mask.contains(s) && !is_ignored(s)).collect())?;
+            Ok(Self { inherited_mask, fatal, caught: Cell::new(None) })
         };
-        catch().map_err(|cause| Error::failed(format!("cannot watch for signals: {}", cause.desc())))
+        catch().map_err(|cause| Error::failed(format!("cannot watch for signals: {cause}")))
     }
 
     /// Once a signal has come, this and `sleep` keep failing, so that no caller can swallow it.
     pub fn check(&self) -> Result<()> {
-        let pending = || Signal::try_from(self.fatal.read_signal().ok()??.ssi_signo as i32).ok();
+        let pending = || match &self.fatal {
+            Source::Blocked(descriptor) => Signal::try_from(descriptor.read_signal().ok()??.ssi_signo as i32).ok(),
+            Source::Handled(handlers) => handlers.caught(),
+        };
         self.caught.set(self.caught.get().or_else(pending));
         match self.caught.get() {
             Some(signal) => Err(Error::new(ErrorKind::Signal(signal), signal.as_str())),
@@ -59,7 +82,11 @@ impl Signals {
 
     /// Returns the position of a source that is ready, or `None` once it is `until`.
     pub fn sleep(&self, sources: &[BorrowedFd<'_>], until: Moment) -> Result<Option<usize>> {
-        let all: Vec<BorrowedFd<'_>> = std::iter::once(self.fatal.as_fd()).chain(sources.iter().copied()).collect();
+        let fatal = match &self.fatal {
+            Source::Blocked(descriptor) => descriptor.as_fd(),
+            Source::Handled(handlers) => handlers.as_fd(),
+        };
+        let all: Vec<BorrowedFd<'_>> = std::iter::once(fatal).chain(sources.iter().copied()).collect();
         if self.caught.get().is_some() {
             self.check()?;
         }
@@ -79,6 +106,11 @@ impl Drop for Signals {
             while let Ok(Some(_)) = pending.read_signal() {}
         }
         let _ = self.inherited_mask.thread_set_mask();
+        if let Source::Handled(handlers) = self.fatal {
+            handlers.set_catching(false);
+            // One that nobody has been told of acts now, as a blocked one would.
+            handlers.caught().filter(|_| self.caught.get().is_none()).into_iter().for_each(die_by);
+        }
     }
 }
 
@@ -97,17 +129,22 @@ pub fn first_ready(sources: &[BorrowedFd<'_>], until: Moment) -> Option<usize> {
     }
 }
 
-/// Puts off Ctrl-Z for as long as it lives.
-pub struct Unstoppable(Option<SigSet>);
+/// Puts off signals for as long as it lives.
+pub struct Deferred(Option<SigSet>);
 
-impl Unstoppable {
-    pub fn begin() -> Self {
+impl Deferred {
+    /// Ctrl-Z and its like.
+    pub fn stops() -> Self {
         let stops: SigSet = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU].into_iter().collect();
         Self(stops.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
     }
+
+    pub fn all() -> Self {
+        Self(SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
+    }
 }
 
-impl Drop for Unstoppable {
+impl Drop for Deferred {
     fn drop(&mut self) {
         if let Some(mask) = self.0 {
             let _ = mask.thread_set_mask();

@@ -3,11 +3,13 @@
 
 use std::ffi::{c_char, c_int};
 use std::os::fd::IntoRawFd;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::Relaxed};
 
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 
+static BEGAN_WITH_THREADS: AtomicBool = AtomicBool::new(false);
 static TITLE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 static TITLE_ROOM: AtomicUsize = AtomicUsize::new(0);
 
@@ -25,6 +27,18 @@ pub unsafe fn begin(argc: c_int, argv: *const *mut c_char) {
         }
     }
     plug_closed_streams();
+    BEGAN_WITH_THREADS.store(thread_count() > Some(1), Relaxed);
+}
+
+/// `None` without `/proc`.
+pub fn thread_count() -> Option<u64> {
+    // A folder has two links, and one more for each folder in it.
+    std::fs::metadata("/proc/self/task").ok().map(|tasks| tasks.nlink().saturating_sub(2))
+}
+
+/// Whether something that is not gpurun's has been loaded into it, and may run threads.
+pub fn may_have_foreign_threads() -> bool {
+    BEGAN_WITH_THREADS.load(Relaxed) || variable("LD_PRELOAD").is_some()
 }
 
 /// Keeps our files off descriptors 0 to 2. The plugs close on exec, so the job finds them closed.

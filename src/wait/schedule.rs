@@ -74,7 +74,7 @@ pub fn watching(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Situat
 
 /// The time between the looks of one that leaves the watching to another. They keep its reason
 /// current, and find what the watcher cannot see. They grow rarer so fast with the `backlog` of its
-/// own user that a queue of any length costs less than two waiters at its front.
+/// own user that a hundred waiters cost less than two at the front.
 pub fn following(backlog: usize, has_live_line: bool) -> Duration {
     const LONGEST: Duration = Duration::from_secs(3600);
     let rank = u32::try_from(backlog + 1).unwrap_or(u32::MAX);
@@ -109,5 +109,130 @@ fn range(gpu: &Gpu, must_see_breaks: bool) -> Watch {
         gpu: gpu.uuid.clone(),
         below: if must_see_breaks { gpu.memory.free - noise } else { Mib::ZERO },
         above: gpu.memory.free + noise,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Result;
+    use crate::gpu::{Memory, Process, Role, Snapshot};
+    use crate::grant::{Id, Uuid};
+    use crate::ledger::format::{ClaimRecord, Share, Turn};
+    use crate::ledger::{Entries, QueueRecords, Waiter};
+    use crate::policy::Reason;
+    use crate::sys::process::Identity;
+
+    const SHORT: Obstacle = Obstacle::Short { available: Mib(100), needed: Mib(500), largest: None };
+    const CLAIMED: Obstacle = Obstacle::Claimed(Who::Claim(0));
+
+    struct NoRecords;
+
+    impl QueueRecords for NoRecords {
+        fn awake_waiter(&self, _: Ticket) -> Result<Option<Waiter>> {
+            unreachable!("a schedule reads nothing")
+        }
+
+        fn turns(&self, _: u32) -> Vec<Turn> {
+            unreachable!("a schedule reads nothing")
+        }
+    }
+
+    /// GPU `n` has 100 MiB free, and process 10 + `n` on it.
+    fn gpu(index: u32) -> Gpu {
+        Gpu {
+            uuid: Uuid(index.to_string()),
+            index,
+            slice: None,
+            name: None,
+            fault: None,
+            memory: Memory { total: Mib(1000), free: Mib(100), ..Memory::default() },
+            load: None,
+            processes: Some(vec![Process { pid: 10 + index, used: None, role: Role::Compute }]),
+            is_single_process: false,
+        }
+    }
+
+    /// On GPU 0.
+    fn claim(pid: Option<u32>, until: Option<Moment>) -> Claim {
+        let holder = Identity { pid: 7, namespace: 0, started: None, pidfd: None };
+        let gpus = vec![Share { uuid: Uuid("0".into()), mib: Mib(900), whole: true, parent: None }];
+        let record = ClaimRecord { gpus, until, holder: until.is_none().then_some(holder), ..ClaimRecord::default() };
+        Claim { id: Id(99), user: 0, pid, record, kept: Vec::new() }
+    }
+
+    /// We are the waiter of scope 0 and class 0.
+    fn waits(scope: u32, class: u64, gpu: usize, obstacle: Obstacle) -> Verdict {
+        let record = WaiterRecord { request: Some(Default::default()), ..WaiterRecord::default() };
+        let waiter =
+            Waiter { ticket: Ticket { scope, class, ..Ticket::default() }, pid: None, record, is_suspended: false };
+        let reason = Reason { each: vec![(gpu, Some(obstacle))], needed: 1 };
+        let decision = Decision::Wait { reason, closes: Vec::new(), gathers: Vec::new(), is_settling: false };
+        Verdict { waiter, place: Default::default(), decision, qualifying: Vec::new(), has_say: true }
+    }
+
+    /// The milliseconds, the processes, and the GPUs whose memory is watched.
+    fn sleep(claims: Vec<Claim>, verdicts: &[Verdict], situation: Situation) -> (u64, Vec<u32>, Vec<String>) {
+        let snapshot = Snapshot { gpus: (0..3).map(gpu).collect(), pids_are_ours: true, ..Snapshot::default() };
+        let (entries, owners) = (&Entries { claims, ..Entries::default() }, &Default::default());
+        let input = PolicyInput { snapshot: &snapshot, entries, records: &NoRecords, owners, now: Moment(0) };
+        let Schedule { until, exits, memory } = watching(&input, verdicts, situation);
+        (until.0 / 1_000_000, exits, memory.into_iter().map(|watch| watch.gpu.0).collect())
+    }
+
+    fn millis(obstacle: Obstacle, situation: Situation) -> u64 {
+        sleep(Vec::new(), &[waits(0, 0, 0, obstacle)], situation).0
+    }
+
+    #[test]
+    fn behind_a_claim_only_exits_are_watched_and_behind_a_stranger_memory_too() {
+        let behind = |obstacle| sleep(vec![claim(Some(7), None)], &[waits(0, 0, 0, obstacle)], Situation::default());
+        assert_eq!(behind(CLAIMED), (8000, vec![7, 10], vec![]));
+        assert_eq!(behind(SHORT), (8000, vec![7, 10], vec!["0".into()]));
+    }
+
+    #[test]
+    fn a_watcher_watches_for_its_scope_and_anyone_else_for_itself() {
+        let verdicts = [waits(0, 0, 0, SHORT), waits(0, 1, 1, SHORT), waits(1, 0, 2, SHORT)];
+        let watched = |is_watcher| sleep(Vec::new(), &verdicts, Situation { is_watcher, ..Situation::default() }).2;
+        assert_eq!((watched(true), watched(false)), (vec!["0".into(), "1".into()], vec!["0".into()]));
+    }
+
+    #[test]
+    fn what_no_event_announces_is_polled_for() {
+        let calm = Situation::default();
+        let loaded = Obstacle::Loaded { load: 90, most: 10 };
+        assert_eq!([loaded, Obstacle::Settling, Obstacle::Fault].map(|it| millis(it, calm)), [100, 100, 1000]);
+        assert_eq!(millis(SHORT, Situation { has_more_to_say: true, ..calm }), 1000);
+        assert_eq!(sleep(vec![claim(None, None)], &[waits(0, 0, 0, CLAIMED)], calm).0, 100);
+    }
+
+    #[test]
+    fn the_sleep_ends_when_a_claim_does() {
+        let pick = claim(None, Some(Moment(2_500_000_000)));
+        assert_eq!(sleep(vec![pick], &[waits(0, 0, 0, CLAIMED)], Situation::default()).0, 2500);
+    }
+
+    #[test]
+    fn memory_that_never_stands_still_is_looked_at_and_not_watched() {
+        let restless = Situation { is_restless: true, ..Situation::default() };
+        assert_eq!(sleep(Vec::new(), &[waits(0, 0, 0, SHORT)], restless), (100, vec![10], vec![]));
+    }
+
+    #[test]
+    fn slow_looks_are_rarer_but_never_more_than_a_tick_apart() {
+        let costing =
+            |ms| millis(Obstacle::Settling, Situation { look_cost: Duration::from_millis(ms), ..Situation::default() });
+        assert_eq!([1, 40, 5000].map(costing), [100, 400, 1000]);
+    }
+
+    #[test]
+    fn a_hundred_followers_look_less_often_than_two_at_the_front_would() {
+        let rate = |backlog: usize| 1.0 / following(backlog, false).as_secs_f64();
+        assert!((0..100).map(rate).sum::<f64>() < 2.0 * rate(0));
+        assert_eq!(
+            [following(0, true), following(1, false), following(5000, false)].map(|it| it.as_secs()),
+            [1, 32, 3600]
+        );
     }
 }

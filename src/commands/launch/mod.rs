@@ -28,7 +28,7 @@ pub struct Launch {
 impl Launch {
     pub fn run(self) -> Result<Infallible> {
         let command = Command::check(&self.command)?;
-        let signals = Signals::catch()?;
+        let signals = Signals::block()?;
         let reporter = Reporter::new(self.options.verbosity);
         if command.name() == "srun" {
             reporter.warn("srun overwrites CUDA_VISIBLE_DEVICES, so its tasks may not get the GPU chosen here; write `srun gpurun …`");
@@ -63,8 +63,8 @@ impl Launch {
             if granted.gpus().iter().any(|gpu| gpu.processes.is_none()) && mode != HoldMode::UntilExec {
                 reporter.warn("this driver does not list processes, so the hold ends as the command starts");
             }
-            if !keeper.guard(HoldPurpose::Job(mode), signals)? {
-                reporter.warn("the keeper has ended, so the command starts without a hold");
+            if let Some(ending) = keeper.guard(HoldPurpose::Job(mode), signals)? {
+                reporter.warn(&format!("the command starts without a hold: its keeper {ending}"));
             }
             keeper.let_go();
         }

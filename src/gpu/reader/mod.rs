@@ -17,7 +17,7 @@ use super::Snapshot;
 use super::nvidia::mps;
 use super::nvidia::nvml::{DriverFailure, Extras};
 use crate::error::{Error, Result};
-use crate::sys::channel::{Channel, Reply};
+use crate::sys::channel::{Channel, Ending, Reply};
 use crate::sys::helper::{self, Helper};
 use crate::sys::service;
 use crate::sys::signals::Signals;
@@ -141,7 +141,10 @@ impl Reader {
                     None => continue,
                 },
                 Reply::Late => Answer::Late,
-                Reply::Gone => Answer::Failed(DriverFailure::Passing("its reader was killed or crashed".to_owned())),
+                Reply::Gone(ending @ Ending::Panicked(_)) => {
+                    return Err(Error::failed(format!("the driver's reader {ending}")));
+                }
+                Reply::Gone(ending) => Answer::Failed(DriverFailure::Passing(format!("its reader {ending}"))),
             });
         }
     }

@@ -85,7 +85,7 @@ impl Server {
         loop {
             match client.channel.listen(Moment(0)) {
                 Reply::Late => return Some(client),
-                Reply::Gone => return None,
+                Reply::Gone(_) => return None,
                 Reply::Got(ReaderRequest::Quit) => helper::exit(),
                 Reply::Got(ReaderRequest::Watch(watches)) => client.watches = watches,
                 Reply::Got(ReaderRequest::Snapshot { extras, has_mps_daemon }) => {
