@@ -73,6 +73,7 @@ fn chaos(host: Host, requests: Requests, seed: u64, launches: usize) {
         assert_eq!(host.get(&format!("{gpu} ooms")), 0);
         host.until_free(gpu, |free| free == 24096);
     }
+    assert_eq!(crate::hold::most_held(&host, 0) > 0, requests == HELD);
     let status = host.status();
     assert_eq!((status["claims"].as_array().unwrap().len(), status["queue"].as_array().unwrap().len()), (0, 0));
     assert!(host.available().iter().all(|&available| available == 24096));

@@ -86,6 +86,7 @@ fn the_same_holds_on_a_kernel_without_pidfds() {
     let host = Host::with_gpus(["80G"]);
     let launch = || host.start("gpusim old-kernel gpurun --hold -m 60G gpusim job close-all say=running wait");
     let first = launch().until_running();
+    assert_eq!(host.get("0 free"), 81440 - 61440);
     let second = launch().until_queued();
     first.kill();
     second.until_running();

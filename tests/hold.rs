@@ -18,7 +18,7 @@ pub fn patient_host<const N: usize>(cards: [&str; N]) -> Host {
 }
 
 /// The most that a keeper has held on `gpu` since the last call, for holds that end before a test can look.
-fn most_held(host: &Host, gpu: usize) -> u64 {
+pub fn most_held(host: &Host, gpu: usize) -> u64 {
     let most = host.get(&format!("{gpu} most_held"));
     host.sim(&format!("set {gpu} most_held=0"));
     most

@@ -6,10 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use nix::fcntl::{FcntlArg, fcntl};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Job, can_unshare, is_root, skip, until};
-
-const ALICE: u32 = 61001;
-const BOB: u32 = 61002;
+use crate::support::{ALICE, BOB, Host, Job, can_unshare, is_root, skip, until};
 
 fn host() -> Host {
     Host::with_gpus(["24G"]).instant()

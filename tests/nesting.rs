@@ -42,6 +42,7 @@ fn a_step_may_take_the_parents_whole_promise_on_a_full_card_and_under_its_hold()
     let host = crate::hold::patient_host(["24G"]);
     let _stranger = host.stranger(0, "use=13856");
     host.run("gpurun --hold -m 10G gpurun --no-wait --hold -m 10G gpusim job use=10G").succeeds();
+    assert_eq!(crate::hold::most_held(&host, 0), 10240 - 1024);
     host.run("gpurun -m 5G gpurun printenv GPURUN_MEMORY_MIB").succeeds().prints("5120\n");
 }
 

@@ -38,6 +38,7 @@ fn a_script_keeps_one_claim_for_all_its_steps() {
     let host = host();
     host.sim("set instant=0 context_ms=700");
     assert_eq!(run(&host, "gpurun --min-free 20G --hold=between-steps", "pipeline.sh").lines().count(), 4);
+    assert_eq!(crate::hold::most_held(&host, 0), 20480);
 }
 
 #[test]

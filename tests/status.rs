@@ -126,6 +126,7 @@ fn doctor_sets_nvmls_free_memory_beside_cudas() {
 fn doctor_makes_no_context_on_a_gpu_that_is_claimed_or_held() {
     let host = Host::with_gpus(["24G"; 2]).instant();
     let _jobs = [host.launch("--only 0").until_running(), host.launch("--only 1 --hold -m 2G").until_running()];
+    assert_eq!(host.get("1 free"), 24096 - 2048);
     host.run("gpurun doctor").succeeds().prints("CUDA's figure is missing");
     assert_eq!(host.get("0 contexts") + host.get("1 contexts"), 0);
 }

@@ -25,6 +25,7 @@ fn the_command_has_the_wrappers_pid() {
         let job = host.start(&format!("{wrapper} sh -c 'echo $$'"));
         let pid = job.pid();
         assert_eq!(job.finish().stdout, format!("{pid}\n"));
+        assert_eq!(crate::hold::most_held(&host, 0) > 0, wrapper.contains("--hold"));
     }
 }
 

@@ -2,11 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Host, Job, is_root, skip, until};
-
-const ALICE: u32 = 61001;
-const BOB: u32 = 61002;
-const CAROL: u32 = 61003;
+use crate::support::{ALICE, BOB, CAROL, Host, Job, is_root, skip, until};
 
 /// Ends jobs as they start, and returns their positions in the order in which they did.
 fn starting_order(jobs: Vec<Job>) -> Vec<usize> {
@@ -179,4 +175,96 @@ fn a_waiter_far_back_overtakes_as_soon_as_it_alone_can_start() {
     let last = host.launch("--only 1").until_queued();
     freed.finish();
     last.until_running();
+}
+
+#[test]
+fn a_jobs_steps_do_not_make_the_queue_forget_its_turn() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    let first = host.launch("").until_running();
+    let pipeline = "gpurun sh -c 'for i in 1 2 3 4; do gpurun -q true; done; echo running; cat'";
+    let mut jobs: Vec<Job> = (0..6).map(|_| host.start_as(ALICE, pipeline).until_queued()).collect();
+    jobs.push(host.launch_as(BOB, "").until_queued());
+    first.finish();
+    assert_eq!(starting_order(jobs), [0, 6, 1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn a_users_later_jobs_that_overtake_do_not_make_the_queue_forget_its_turn() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    let first = host.launch("").until_running();
+    let [running, next, bobs] = [ALICE, ALICE, BOB].map(|user| host.launch_as(user, "-m 20G").until_queued());
+    first.finish();
+    let running = running.until_running();
+    let small_jobs = host.start_as(ALICE, "sh -ec 'for i in 1 2 3 4; do gpurun --no-wait -m 1G true; done'");
+    // Her sweep has had its turn, so the card is kept for him, and her small jobs wait too.
+    small_jobs.finish().fails(124, "kept for 61002");
+    bobs.signal(Signal::SIGSTOP);
+    host.start_as(ALICE, "sh -ec 'for i in 1 2 3 4; do gpurun -m 1G true; done'").finish().succeeds();
+    bobs.signal(Signal::SIGCONT);
+    until("he is back", || host.status()["queue"].as_array().unwrap().iter().all(|it| it["suspended"] == false));
+    running.finish();
+    assert_eq!(starting_order(vec![next, bobs]), [1, 0]);
+}
+
+#[test]
+fn a_sweep_that_shares_a_card_costs_a_request_for_all_of_it_one_job() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    let mut sweep: Vec<Job> = (0..4).map(|_| host.launch_as(ALICE, "-m 5G").until_running()).collect();
+    sweep.extend((0..12).map(|_| host.launch_as(ALICE, "-m 5G").until_queued()));
+    let mut bob = host.launch_as(BOB, "").until_queued();
+    sweep.remove(0).finish().succeeds();
+    until("its next job runs", || sweep[3].is_running());
+    for job in sweep.drain(..4) {
+        job.finish().succeeds();
+    }
+    bob = bob.until_running();
+    assert!(!sweep.iter().any(Job::is_running));
+    bob.finish().succeeds();
+    sweep.remove(0).until_running();
+}
+
+#[test]
+fn a_launch_in_a_user_namespace_neither_jumps_the_queue_nor_loses_its_place() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    if host.start_as(BOB, "unshare -U -r true").finish().code != 0 {
+        return skip("user namespaces");
+    }
+    let settling = host.launch_as(ALICE, "--stable-for 1h").until_says("--stable-for");
+    host.start_as(BOB, "unshare -U -r gpurun --no-wait true").finish().fails(124, "kept for 61001");
+    settling.kill();
+    let _settling = host.start_as(BOB, "unshare -U -r gpurun --stable-for 1h true").until_says("--stable-for");
+    host.start_as(ALICE, "gpurun --no-wait true").finish().fails(124, "kept for 61002");
+}
+
+#[test]
+fn a_waiter_for_less_load_closes_a_gpu_only_if_the_load_must_be_the_overtakers() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 load=90");
+    let stranger = host.stranger(0, "use=1G");
+    let _patient = host.launch("-m 4G --max-util 10").until_queued();
+    let _overtaker = host.start("gpurun -m 4G gpusim job use=4G say=running wait").until_running();
+    assert_eq!(host.chosen("-m 4G"), Some(vec![0]));
+    stranger.finish();
+    assert_eq!(host.chosen("-m 4G"), None);
+}
+
+#[test]
+fn a_suspended_waiter_keeps_no_gpu_behind_one_that_is_awake_and_asks_for_the_same() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let [_awake, suspended] = [(); 2].map(|()| host.launch("--stable-for 1h").until_queued());
+    assert_eq!(host.chosen(""), None);
+    suspended.signal(Signal::SIGSTOP);
+    host.launch("").until_running();
 }

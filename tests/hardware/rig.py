@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -128,7 +129,8 @@ class Rig:
         self.folder = tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name)
         self.path.chmod(0o1777)
-        (self.path / "gpurun").symlink_to(Path(os.environ["GPURUN_BIN"]).resolve())
+        # A copy, since other users may not be able to reach the original.
+        shutil.copy(os.environ["GPURUN_BIN"], self.path / "gpurun")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPURUN_")}
         own = {"GPURUN_DIR": f"{self.path}/ledger", "PATH": f"{self.path}:{os.environ['PATH']}"}
         self.env = {**inherited, **own, "PYTHONUNBUFFERED": "1", **variables}

@@ -61,7 +61,7 @@ static int *find_field(struct gpu *gpu, const char *field) {
         FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
         FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);
         FIELD(machine, mps); FIELD(machine, cgroup); FIELD(machine, inits); FIELD(machine, readings);
-        FIELD(machine, held_back); FIELD(machine, init_mib);
+        FIELD(machine, cards); FIELD(machine, held_back); FIELD(machine, init_mib);
     }
     die("no such field: ", field);
 }

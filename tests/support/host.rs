@@ -6,6 +6,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -190,7 +192,7 @@ impl Host {
     }
 
     pub fn waiter_files(&self) -> Vec<PathBuf> {
-        self.files("ledger/queue", "")
+        self.files("ledger/queue", "0")
     }
 
     #[track_caller]
@@ -213,6 +215,20 @@ impl Host {
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .filter(is_ours)
             .collect()
+    }
+
+    #[track_caller]
+    pub fn signal_helpers(&self, name: &str, signal: Signal) {
+        let helpers = self.helpers(name);
+        assert!(!helpers.is_empty(), "there is no {name}");
+        helpers.into_iter().for_each(|pid| kill(Pid::from_raw(pid as i32), signal).unwrap());
+    }
+
+    /// Fills every GPU with memory that no process explains, or empties them all again.
+    pub fn set_full(&self, is_full: bool) {
+        for gpu in 0..self.get("cards") {
+            self.sim(&format!("set {gpu} ghost={}", if is_full { self.get(&format!("{gpu} total")) } else { 0 }));
+        }
     }
 
     /// Written by another process, since a test thread's open descriptor could keep it from running.

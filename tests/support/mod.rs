@@ -10,6 +10,10 @@ pub use host::Host;
 pub use job::{Job, Outcome, devices};
 pub use terminal::Terminal;
 
+pub const ALICE: u32 = 61001;
+pub const BOB: u32 = 61002;
+pub const CAROL: u32 = 61003;
+
 /// Only a failing test waits this long.
 const DEADLINE: Duration = Duration::from_secs(60);
 

@@ -1,0 +1,56 @@
+//! Users of one machine run different versions against one ledger.
+
+use crate::support::{ALICE, BOB, Host, Job, is_root, skip};
+
+/// The binary of release 0.1.1, which `tests/build-released.sh` builds.
+const RELEASED: &str = "GPURUN_TEST_RELEASED";
+
+/// With the release installed as `released`.
+fn host<const N: usize>(cards: [&str; N]) -> Option<Host> {
+    let released = std::env::var(RELEASED).ok().filter(|_| is_root())?;
+    let host = Host::with_gpus(cards).instant().shared();
+    host.run(&format!("install -m 755 '{released}' $SIM/released && released --version")).succeeds().prints("0.1.1");
+    Some(host)
+}
+
+#[test]
+fn this_version_and_the_released_one_drain_a_mixed_queue_with_no_double_grant() {
+    let Some(host) = host(["24G"; 4]) else { return skip(&format!("root and {RELEASED}")) };
+    // Each job takes all that it was promised, so a double grant runs one out of memory.
+    let requests = [
+        ("-m 6G", 6),
+        ("-m 11G", 11),
+        ("-m 17G", 17),
+        ("", 23),
+        ("-n 2 -m 8G", 8),
+        ("-n 3", 23),
+        ("--only 1-2 -m 5G", 5),
+    ];
+    let mut random = fastrand::Rng::with_seed(1);
+    host.set_full(true);
+    let mut start = || {
+        let (program, (request, size)) =
+            (["gpurun", "released"][random.usize(..2)], requests[random.usize(..requests.len())]);
+        let job = format!("gpusim job sleep={} use={size}G sleep={}", random.u32(..10), random.u32(..15));
+        host.start_as(ALICE + random.u32(..3), &format!("{program} {request} {job}"))
+    };
+    let mut jobs: Vec<Job> = (0..60).map(|_| start()).collect();
+    host.until_waiting(jobs.len());
+    host.set_full(false);
+    jobs.extend((0..30).map(|_| start()));
+    jobs.into_iter().for_each(|job| drop(job.finish().succeeds()));
+    assert_eq!((0..4).map(|gpu| host.get(&format!("{gpu} ooms"))).sum::<u64>(), 0);
+    assert!(host.get("1 most_contexts") > 1, "the jobs must share cards");
+}
+
+#[test]
+fn each_version_counts_the_others_claims_and_keeps_its_place() {
+    for (one, other) in [("gpurun", "released"), ("released", "gpurun")] {
+        let Some(host) = host(["24G"]) else { return skip(&format!("root and {RELEASED}")) };
+        let job = host.start_as(ALICE, &format!("{one} -m 20G gpusim job say=running wait")).until_running();
+        host.start_as(BOB, &format!("{other} --no-wait -m 4G true")).finish().fails(124, "3.5 GiB of 4 GiB available");
+        let _settling = host.start_as(ALICE, &format!("{one} --stable-for 1h true")).until_queued();
+        job.finish().succeeds();
+        host.start_as(BOB, &format!("{other} -t 4 true")).finish().fails(124, "ahead in the queue");
+    }
+}
