@@ -14,6 +14,6 @@ mod simulation;
 mod verdict;
 
 pub use self::input::PolicyInput;
-pub use self::plan::{Extent, Plan, plan, plan_alone, recheck};
+pub use self::plan::{Extent, Plan, plan, recheck};
 pub use self::planner::Viewpoint;
 pub use self::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};

@@ -9,10 +9,13 @@ use super::verdict::{Decision, Verdict};
 use crate::error::Result;
 use crate::ledger::format::{ClaimKind, Place, Ticket, Turn};
 
+/// After each this many verdicts, a plan tries whether its maker's own is clear already.
+const STRIDE: usize = 8;
+
 /// How much of the queue to judge. Every plan ends with its maker's own start, if it comes to that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
-    /// Up to the maker's own verdict, and this many more.
+    /// Until the maker's own verdict is clear, and at least this many others.
     Beyond(usize),
     Everyone,
 }
@@ -31,49 +34,37 @@ impl Plan {
 }
 
 pub fn plan(input: PolicyInput<'_>, viewpoint: Option<Viewpoint<'_>>, extent: Extent) -> Result<Plan> {
-    let us = viewpoint.map(|viewpoint| viewpoint.us);
-    let (mut order, mut planner) = (Order::new(input, us), Planner::new(input, viewpoint));
-    let mut last = usize::MAX;
-    while let Some(contender) = order.next()? {
-        let position = planner.verdicts.len();
-        let sweeps = sweeps(&planner, &mut order, &contender)?;
-        let (verdict, granted) = planner.judge(&contender, &sweeps);
+    let (mut order, mut planner) = (Order::new(input, viewpoint.map(|it| it.us)), Planner::new(input, viewpoint));
+    let mut length = usize::MAX;
+    while planner.verdicts.len() < length {
+        let Some(contender) = order.next()? else { return Ok(Plan { verdicts: planner.verdicts, is_complete: true }) };
+        let judged = planner.verdicts.len() + 1;
+        let (verdict, granted) = planner.judge(&contender, &sweeps(&planner, &mut order, &contender)?);
         let ticket = verdict.waiter.ticket;
-        match &verdict.decision {
-            _ if !verdict.takes_turn() => order.keep_waiting(&contender),
-            Decision::Start { .. } if us.is_some_and(|us| us.ticket == ticket) => last = position,
-            _ => {}
+        if !verdict.takes_turn() {
+            order.keep_waiting(&contender);
         }
-        if let (Some(us), Extent::Beyond(more)) = (us, extent)
-            && verdict.speaks_for(us.ticket)
-        {
-            last = last.min(position + more);
-        }
-        let turn = |&gpu: &usize| Turn {
-            uuid: input.snapshot.gpus[gpu].uuid.clone(),
-            arrived: ticket.arrived,
-            granted: planner.now,
+        length = match (viewpoint.filter(|it| verdict.speaks_for(it.us.ticket)), &verdict.decision, extent) {
+            (Some(_), Decision::Start { .. }, _) => judged,
+            (Some(_), _, Extent::Beyond(more)) => judged + more,
+            _ => length,
         };
-        order.count_turns(ticket.user, granted.iter().map(turn));
-        if position == last {
-            return Ok(Plan { verdicts: planner.verdicts, is_complete: false });
+        let turns = planner.apply(verdict, &granted).into_iter().map(|gpu| input.snapshot.gpus[gpu].uuid.clone());
+        order.count_turns(ticket.user, turns.map(|uuid| Turn { uuid, arrived: ticket.arrived, granted: planner.now }));
+
+        if let (Some(viewpoint), Extent::Beyond(more)) = (viewpoint, extent)
+            && (length == usize::MAX && judged >= more && judged.is_multiple_of(STRIDE))
+        {
+            // Those still ahead of us can only take more. If nothing is left for us now, they need no judging.
+            let us = as_contender(&input, viewpoint, contender.place);
+            let (verdict, _) = planner.judge(&us, &sweeps(&planner, &mut order, &us)?);
+            if !verdict.keeps_gpus() {
+                planner.apply(verdict, &[]);
+                break;
+            }
         }
     }
-    Ok(Plan { verdicts: planner.verdicts, is_complete: true })
-}
-
-/// The plan of a waiter that could neither start nor keep a GPU even if it were first in the queue.
-/// That is the usual case on a full machine, and telling it needs nobody else's record.
-pub fn plan_alone(input: PolicyInput<'_>, viewpoint: Viewpoint<'_>) -> Result<Option<Plan>> {
-    let arrived = viewpoint.us.ticket.arrived;
-    let contender = as_contender(&input, viewpoint, Place { since: arrived, arrived });
-    let mut planner = Planner::new(input, Some(viewpoint));
-    let sweeps = sweeps(&planner, &mut Order::new(input, None), &contender)?;
-    let is_out_of_reach = match &planner.judge(&contender, &sweeps).0.decision {
-        Decision::Wait { closes, gathers, is_settling, .. } => closes.is_empty() && gathers.is_empty() && !is_settling,
-        Decision::Start { .. } => false,
-    };
-    Ok(is_out_of_reach.then_some(Plan { verdicts: planner.verdicts, is_complete: false }))
+    Ok(Plan { verdicts: planner.verdicts, is_complete: false })
 }
 
 /// Judges the maker of `plan` again, on newer claims and a newer snapshot of the same GPUs. Those
@@ -82,7 +73,8 @@ pub fn recheck(input: PolicyInput<'_>, viewpoint: Viewpoint<'_>, plan: Plan) -> 
     let mut planner = Planner::new(input, Some(viewpoint));
     for verdict in plan.verdicts {
         if verdict.id() == viewpoint.us.ticket.id {
-            planner.judge(&as_contender(&input, viewpoint, verdict.place), &Sweeps::new());
+            let (verdict, granted) = planner.judge(&as_contender(&input, viewpoint, verdict.place), &Sweeps::new());
+            planner.apply(verdict, &granted);
             break;
         }
         // One that has started since is among the claims now.

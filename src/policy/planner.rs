@@ -60,8 +60,8 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Also returns the GPUs on which this counts as a turn of the contender's user.
-    pub fn judge(&mut self, contender: &Contender, sweeps: &Sweeps) -> (&Verdict, Vec<usize>) {
+    /// Also returns what it is granted, now or once that has settled. Nothing changes until `apply`.
+    pub fn judge(&self, contender: &Contender, sweeps: &Sweeps) -> (Verdict, Vec<Placement>) {
         let Contender { waiter, place, .. } = contender;
         let (id, parent) = (waiter.ticket.id, self.parent(waiter));
         let has_say = self.is_us(id) || !self.input.entries.passed_over.contains(&id);
@@ -92,10 +92,7 @@ impl<'a> Planner<'a> {
                     Decision::Wait { reason, closes: self.starved_of(&case, sweeps), gathers, is_settling: false };
             }
         }
-        // A step draws on its job's claim, which has had its turn.
-        let turns = granted.iter().filter(|_| has_say && parent.is_none()).map(|placement| placement.gpu).collect();
-        self.apply(verdict, &granted);
-        (&self.verdicts[self.verdicts.len() - 1], turns)
+        (verdict, granted)
     }
 
     /// Lets a verdict of an earlier plan stand.
@@ -107,8 +104,9 @@ impl<'a> Planner<'a> {
         self.apply(verdict, &granted);
     }
 
-    /// Takes from those behind a waiter what it is granted, gathers or closes.
-    fn apply(&mut self, verdict: Verdict, granted: &[Placement]) {
+    /// Takes from those behind a waiter what it is granted, gathers or closes. Returns the GPUs on
+    /// which that counts as a turn of its user.
+    pub fn apply(&mut self, verdict: Verdict, granted: &[Placement]) -> Vec<usize> {
         let Verdict { waiter, place, has_say, .. } = &verdict;
         match &verdict.decision {
             Decision::Wait { closes, gathers, is_settling: false, .. } => {
@@ -131,7 +129,10 @@ impl<'a> Planner<'a> {
             }
             _ => {}
         }
+        // A step draws on its job's claim, which has had its turn.
+        let is_turn = *has_say && self.parent(waiter).is_none();
         self.verdicts.push(verdict);
+        granted.iter().filter(|_| is_turn).map(|placement| placement.gpu).collect()
     }
 
     fn is_us(&self, waiter: Id) -> bool {

@@ -127,6 +127,16 @@ impl Verdict {
         matches!(self.decision, Decision::Start { .. } | Decision::Wait { is_settling: true, .. })
     }
 
+    /// It is granted GPUs, gathers them or closes them.
+    pub fn keeps_gpus(&self) -> bool {
+        match &self.decision {
+            Decision::Start { .. } => true,
+            Decision::Wait { closes, gathers, is_settling, .. } => {
+                *is_settling || !closes.is_empty() || !gathers.is_empty()
+            }
+        }
+    }
+
     /// Whether this is the waiter's own verdict, or that of one who asks for the same and must wait.
     pub fn speaks_for(&self, ticket: Ticket) -> bool {
         self.id() == ticket.id || (self.waiter.ticket.line() == ticket.line() && !self.takes_turn())

@@ -53,9 +53,7 @@ impl Decider {
     pub fn decide(&mut self, look: &mut Look, us: &Waiter, extent: Extent) -> Result<()> {
         let is_settled = |gpu: &Uuid| self.is_settled(gpu, look.taken);
         let (input, viewpoint) = (look.input(), Viewpoint { us, is_settled: &is_settled });
-        let may_skip_queue = extent == Extent::Beyond(0) && look.entries.tickets.len() > FEW;
-        let alone = if may_skip_queue { policy::plan_alone(input, viewpoint)? } else { None };
-        let plan = alone.map_or_else(|| policy::plan(input, Some(viewpoint), extent), Ok)?;
+        let plan = policy::plan(input, Some(viewpoint), extent)?;
         if extent == Extent::Everyone {
             self.next_whole_plan = Some(Moment::after(affordable(SHORT_TICK, Moment::now() - input.now)));
         }

@@ -1,5 +1,6 @@
 //! One look at the ledger and the driver, and what the policy made of it.
 
+use super::records::CachedRecords;
 use crate::gpu::Snapshot;
 use crate::grant::Uuid;
 use crate::ledger::format::Ticket;
@@ -13,6 +14,7 @@ pub struct Look {
     pub us: Ticket,
     pub ledger: Ledger,
     pub entries: Entries,
+    pub records: CachedRecords,
     pub snapshot: Snapshot,
     pub has_load: bool,
     pub began: Moment,
@@ -27,8 +29,8 @@ pub struct Look {
 
 impl Look {
     pub fn input(&self) -> PolicyInput<'_> {
-        let Self { snapshot, entries, ledger, owners, .. } = self;
-        PolicyInput { snapshot, entries, records: ledger, owners, now: Moment::now() }
+        let Self { snapshot, entries, records, owners, .. } = self;
+        PolicyInput { snapshot, entries, records, owners, now: Moment::now() }
     }
 
     pub fn uuids(&self, gpus: impl IntoIterator<Item = usize>) -> Vec<Uuid> {

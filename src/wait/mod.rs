@@ -13,6 +13,7 @@ mod holding;
 mod look;
 mod observe;
 mod prompt;
+mod records;
 mod report;
 mod schedule;
 mod sleep;
@@ -29,6 +30,7 @@ pub use self::granted::Granted;
 use self::holding::Holding;
 use self::look::Look;
 use self::observe::Observer;
+use self::prompt::Waking;
 use self::report::Progress;
 use self::sleep::{Sleeper, Upkeep};
 pub use self::spec::ClaimSpec;
@@ -91,7 +93,7 @@ impl Wait<'_> {
         let mut look = self.observer.observe(&mut self.entry, self.holding.gathered.is_some())?;
         let standing = self.decide(&mut look)?;
         match commit::wanted(self.cx.spec, &look, &self.holding) {
-            Some(_) => self.commit(look),
+            Some(_) => self.commit(look, standing),
             None => self.sleep(look, standing).map(|()| None),
         }
     }
@@ -107,10 +109,12 @@ impl Wait<'_> {
         Ok(standing)
     }
 
-    fn commit(&mut self, mut look: Look) -> Attempt<Option<Granted>> {
+    fn commit(&mut self, mut look: Look, standing: Standing) -> Attempt<Option<Granted>> {
         let Self { cx, entry, observer, decider, holding, sleeper } = self;
         // Those ahead of us that may start too need not wait to be told until we have.
-        sleeper.prompter.prompt(&look, false)?;
+        if matches!(standing, Standing::Watcher) {
+            sleeper.prompter.prompt(&look, Waking::All)?;
+        }
         let (claim, record) = match commit::commit(*cx, &mut look, &entry.waiter, observer, decider, holding)? {
             Commit::Claimed(claim, record) => (claim, *record),
             Commit::Gathered => {

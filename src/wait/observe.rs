@@ -6,6 +6,7 @@ use super::delay::{Attempt, Delay};
 use super::driver::DriverLink;
 use super::entry::QueueEntry;
 use super::look::Look;
+use super::records::CachedRecords;
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Extras;
 use crate::gpu::visible::VisibleGpus;
@@ -48,7 +49,8 @@ impl<'a> Observer<'a> {
         let Bounds { bars, allowed } = Bounds::check(cx.spec, visible, parent, &snapshot, entry.has_waited())?;
         entry.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), has_gathered);
         let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));
-        Ok(Look { us, ledger, entries, snapshot, has_load, began, taken, owners, bars, plan: Plan::default() })
+        let records = CachedRecords::new(ledger.clone());
+        Ok(Look { us, ledger, entries, records, snapshot, has_load, began, taken, owners, bars, plan: Plan::default() })
     }
 
     /// Reads the claims and the driver again, and leaves the queue and the plan as they were.

@@ -7,6 +7,16 @@ use crate::ledger::wake::{self, Wake};
 use crate::policy::deference::Deference;
 use crate::units::Moment;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waking {
+    /// A follower only keeps time. If each that is woken too early woke the others, none would rest.
+    Nobody,
+    /// For a look that was another watcher's doing. Two that each think it is the other's turn must
+    /// not wake each other for ever.
+    IfChanged,
+    All,
+}
+
 #[derive(Default)]
 pub struct Prompter {
     deference: Deference,
@@ -15,12 +25,9 @@ pub struct Prompter {
 
 impl Prompter {
     /// Returns when to look again for their sake.
-    ///
-    /// `was_prompted` says that the look was only another waiter's doing. Two that each think it is
-    /// the other's turn must not wake each other for ever.
-    pub fn prompt(&mut self, look: &Look, was_prompted: bool) -> Result<Moment> {
+    pub fn prompt(&mut self, look: &Look, waking: Waking) -> Result<Moment> {
         let expectations = self.deference.update(look.input(), &look.plan, look.us)?;
-        if !was_prompted || expectations.wake != self.woken {
+        if waking == Waking::All || (waking == Waking::IfChanged && expectations.wake != self.woken) {
             expectations.wake.iter().for_each(|&waiter| _ = wake::send(waiter, Wake::YourTurn));
         }
         self.woken = expectations.wake;

@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::ledger::Waiter;
 use crate::policy::Decision;
 use crate::policy::order::Order;
+use crate::request::Verbosity;
 use crate::sys::signals::Signals;
 use crate::units::{Moment, format_duration};
 use crate::view::names::Names;
@@ -43,6 +44,10 @@ impl<'a> Progress<'a> {
     }
 
     pub fn report_reason(&self, look: &Look, us: &Waiter) {
+        // Naming another user may take a helper and a directory server, which is too much for nobody to read.
+        if self.spec.options.verbosity == Verbosity::Quiet && self.spec.deadline() == Moment::NEVER {
+            return;
+        }
         let message = match look.plan.verdict_for(look.us) {
             Some(verdict) => Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict),
             None => return,

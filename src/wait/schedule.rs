@@ -6,7 +6,7 @@ use crate::gpu::Gpu;
 use crate::gpu::reader::Watch;
 use crate::ledger::Claim;
 use crate::ledger::format::{Ticket, WaiterRecord};
-use crate::policy::{Decision, Obstacle, PolicyInput, Verdict, Who};
+use crate::policy::{Obstacle, PolicyInput, Verdict, Who};
 use crate::timing::{LONG_TICK, SHORT_TICK, TICK};
 use crate::units::{Mib, Moment};
 
@@ -93,13 +93,7 @@ fn needs_polling(obstacle: Obstacle) -> bool {
 /// A waiter that has its turn, or has closed GPUs, may be suspended without a word.
 fn is_queue_moving(verdicts: &[Verdict]) -> bool {
     let is_taken_at_its_word = |record: &WaiterRecord| !record.closes.is_empty() || record.request.is_none();
-    let keeps_gpus = |decision: &Decision| match decision {
-        Decision::Start { .. } => true,
-        Decision::Wait { closes, gathers, is_settling, .. } => {
-            *is_settling || !closes.is_empty() || !gathers.is_empty()
-        }
-    };
-    verdicts.iter().any(|verdict| is_taken_at_its_word(&verdict.waiter.record) || keeps_gpus(&verdict.decision))
+    verdicts.iter().any(|verdict| is_taken_at_its_word(&verdict.waiter.record) || verdict.keeps_gpus())
 }
 
 fn range(gpu: &Gpu, must_see_breaks: bool) -> Watch {
@@ -120,7 +114,7 @@ mod tests {
     use crate::grant::{Id, Uuid};
     use crate::ledger::format::{ClaimRecord, Share, Turn};
     use crate::ledger::{Entries, QueueRecords, Waiter};
-    use crate::policy::Reason;
+    use crate::policy::{Decision, Reason};
     use crate::sys::process::Identity;
 
     const SHORT: Obstacle = Obstacle::Short { available: Mib(100), needed: Mib(500), largest: None };

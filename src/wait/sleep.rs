@@ -9,7 +9,7 @@ use super::entry::{QueueEntry, Standing};
 use super::exits::{Coverage, Exits};
 use super::holding::Holding;
 use super::look::Look;
-use super::prompt::Prompter;
+use super::prompt::{Prompter, Waking};
 use super::schedule::{self, Situation};
 use crate::error::Result;
 use crate::grant::Uuid;
@@ -71,10 +71,14 @@ impl<'a> Sleeper<'a> {
         let keeps_gpus =
             is_settling || upkeep.holding.gathered.is_some() || !upkeep.entry.waiter.record.closes.is_empty();
         let was_prompted = std::mem::take(&mut self.was_prompted);
-        // Those further back leave it to these to keep time on others.
-        let may_be_next = was_prompted || matches!(standing, Standing::Watcher | Standing::Follower { backlog: 0, .. });
-        let next_prompt =
-            if may_be_next || keeps_gpus { self.prompter.prompt(&look, was_prompted)? } else { Moment::NEVER };
+        let next_prompt = match standing {
+            Standing::Watcher => {
+                self.prompter.prompt(&look, if was_prompted { Waking::IfChanged } else { Waking::All })?
+            }
+            // Those who cannot be next leave it to the others to keep time.
+            Standing::Follower { backlog: 1.., .. } if !was_prompted && !keeps_gpus => Moment::NEVER,
+            Standing::Follower { .. } => self.prompter.prompt(&look, Waking::Nobody)?,
+        };
         let next_look = self.cx.spec.options.interval.map(|interval| look.taken + interval);
 
         if matches!(standing, Standing::Follower { .. }) && !keeps_gpus {

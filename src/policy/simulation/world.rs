@@ -246,10 +246,10 @@ impl World {
         self.seen_from(verdict.waiter.ticket.scope, |input| {
             let plan = policy::plan(input, Some(viewpoint), Extent::Beyond(0)).unwrap();
             let own = plan.verdicts.last().unwrap().clone();
+            assert!(own.speaks_for(verdict.waiter.ticket) && own.takes_turn() == verdict.takes_turn());
             if let Decision::Start { placements, .. } = &own.decision {
                 let is_same = |other: &Verdict| matches!(&other.decision, Decision::Start { placements: same, .. } if same == placements);
                 assert!(is_same(verdict) && is_same(policy::recheck(input, viewpoint, plan).verdicts.last().unwrap()));
-                assert!(policy::plan_alone(input, viewpoint).unwrap().is_none());
             }
             own
         })
