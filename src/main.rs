@@ -18,11 +18,12 @@ mod units;
 mod view;
 mod wait;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{OsString, c_char, c_int};
 
 use cli::Action;
 use commands::{doctor, status};
 use error::{ErrorKind, Result};
+use gpu::reader::Reader;
 
 /// The C entry point. Rust's own would ignore SIGPIPE and reopen closed standard streams before
 /// any code here could see how they were, and the job would inherit both changes.
@@ -48,8 +49,11 @@ fn run() -> i32 {
 }
 
 fn dispatch() -> Result<i32> {
-    match cli::parse(std::env::args_os().collect())? {
-        Action::Launch(launch) => match launch.run()? {},
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    // NVML's start is most of a launch, so everything else is done meanwhile. A failure shows again later.
+    let reader = cli::looks_like_launch(&arguments).then(Reader::start).and_then(Result::ok);
+    match cli::parse(arguments)? {
+        Action::Launch(launch) => match launch.run(reader)? {},
         Action::Hold(hold) => hold.run()?,
         Action::Pick(pick) => pick.run()?,
         Action::Status(options) => status::run(&options)?,

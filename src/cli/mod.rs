@@ -33,9 +33,18 @@ pub enum Action {
     Print(clap::Error),
 }
 
+fn first_word(arguments: &[OsString]) -> &str {
+    arguments.get(1).and_then(|word| word.to_str()).unwrap_or_default()
+}
+
+/// Told from the first word alone, which takes far less time than parsing.
+pub fn looks_like_launch(arguments: &[OsString]) -> bool {
+    let word = first_word(arguments);
+    !Word::has_subcommand(word) && !["", "-h", "--help", "-V", "--version"].contains(&word)
+}
+
 pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
-    let names_subcommand = arguments.get(1).and_then(|word| word.to_str()).is_some_and(Word::has_subcommand);
-    let parsed = match names_subcommand {
+    let parsed = match Word::has_subcommand(first_word(&arguments)) {
         true => SubcommandFlags::try_parse_from(arguments).map(|flags| subcommand(flags.word)),
         false => LaunchFlags::try_parse_from(arguments).map(launch),
     };

@@ -205,6 +205,7 @@ fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
     };
     let granted = match wait::until_granted(
         &ClaimSpec::new(&options, ClaimKind::Job, "doctor"),
+        None,
         signals,
         &Reporter::new(Verbosity::Quiet),
     ) {

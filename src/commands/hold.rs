@@ -36,7 +36,7 @@ impl Hold {
         };
         let mut held: Vec<Granted> = Vec::new();
         loop {
-            let mut granted = match wait::until_granted(&spec, &signals, &reporter) {
+            let mut granted = match wait::until_granted(&spec, None, &signals, &reporter) {
                 Ok(granted) => granted,
                 Err(error) if held.is_empty() || matches!(error.kind, error::ErrorKind::Signal(_)) => {
                     return Err(error);

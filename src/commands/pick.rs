@@ -11,7 +11,7 @@ use crate::grant::Id;
 use crate::ledger::Ledger;
 use crate::ledger::format::ClaimKind;
 use crate::request::{Ids, WaitOptions};
-use crate::sys::helper::Helper;
+use crate::sys::helper::{self, Helper};
 use crate::sys::process::{self, Identity};
 use crate::sys::signals::Signals;
 use crate::units::Moment;
@@ -36,7 +36,7 @@ impl Pick {
         let span = holder.is_none().then_some(self.span);
         let spec =
             ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
-        let granted = wait::until_granted(&spec, &signals, &reporter)?;
+        let granted = wait::until_granted(&spec, None, &signals, &reporter)?;
 
         let variables =
             wait::patiently(&signals, &reporter, || Variables::for_grant(&granted, self.ids, self.export, &signals))?;
@@ -64,6 +64,7 @@ impl Pick {
 fn vouch_for(holder: Identity, claim: Id, signals: &Signals) -> Result<()> {
     let path = Ledger::path();
     let mut helper = Helper::start_orphan(c"gpurun-pick", |channel| {
+        helper::report_signals();
         let _ = std::env::set_current_dir("/");
         let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.keeper_locks(claim));
         lock.iter().for_each(|lock| lock.vouch());

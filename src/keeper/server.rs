@@ -33,6 +33,7 @@ struct Keeper {
 }
 
 pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
+    helper::report_signals();
     let _ = std::env::set_current_dir("/");
     let mut keeper = match Keeper::open(gpus, ledger) {
         Ok(keeper) => keeper,

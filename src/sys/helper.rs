@@ -8,6 +8,7 @@ use std::ffi::CStr;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -26,6 +27,10 @@ use crate::units::Moment;
 
 /// That of any Rust program.
 const PANIC_STATUS: i32 = 101;
+
+/// A helper has no stderr, and often no parent to read its status, so it says here how it ended. This
+/// is a second descriptor of its channel, which its work may close.
+static LAST_WORDS: OnceLock<Option<UnixStream>> = OnceLock::new();
 
 /// A helper that is killed when this is dropped, unless it was let go.
 pub struct Helper {
@@ -139,10 +144,8 @@ fn become_helper(title: &CStr, socket: UnixStream, is_child: bool, work: impl Fn
     keep_only(socket.as_raw_fd());
     startup::set_title(title);
     reset_signals();
-    // A descriptor of its own, since the work may close its channel.
-    if let Ok(socket) = socket.try_clone() {
-        report_ending(Box::leak(Box::new(socket)));
-    }
+    LAST_WORDS.get_or_init(|| socket.try_clone().ok());
+    report_panics();
     let _ = SigSet::empty().thread_set_mask();
     work(Channel::new(socket));
     exit()
@@ -170,14 +173,20 @@ fn is_reported(signal: Signal) -> bool {
     FATAL.contains(&signal) && signal != Signal::SIGALRM
 }
 
-/// A helper has no stderr, and often no parent to read its status. So it says how it ended.
-fn report_ending(socket: &'static UnixStream) {
+/// For a helper that lasts: from now on, it tells its parent of a signal that ends it.
+pub fn report_signals() {
+    let Some(Some(socket)) = LAST_WORDS.get() else { return };
     for signal in Signal::iterator().filter(|&signal| is_reported(signal)) {
         let _ = handlers::report_and_die(signal, socket, encode(&Ending::Signalled(signal.as_str().to_owned())));
     }
-    // From any thread: a keeper that has lost one would hold its memory against the job for ever.
-    std::panic::set_hook(Box::new(move |panic| {
-        let _ = { socket }.write_all(&encode(&Ending::Panicked(panic.to_string())));
+}
+
+/// From any thread: a keeper that has lost one would hold its memory against the job for ever.
+fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        if let Some(mut socket) = LAST_WORDS.get().and_then(Option::as_ref) {
+            let _ = socket.write_all(&encode(&Ending::Panicked(panic.to_string())));
+        }
         signal_hook::low_level::exit(PANIC_STATUS)
     }));
 }

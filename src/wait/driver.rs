@@ -28,8 +28,8 @@ pub struct DriverLink<'a> {
 }
 
 impl<'a> DriverLink<'a> {
-    pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, reader: None, sharing: Sharing::NotYet }
+    pub fn new(cx: Context<'a>, reader: Option<Reader>) -> Self {
+        Self { cx, reader, sharing: Sharing::NotYet }
     }
 
     /// From now on, the shared reader of this name is used where it works.
@@ -68,18 +68,6 @@ impl<'a> DriverLink<'a> {
         self.reader.take().into_iter().for_each(Reader::dismiss);
     }
 
-    /// Waits for NVML to start, so that a snapshot after it takes no time.
-    pub fn ready(&mut self) -> Attempt<()> {
-        let signals = self.cx.signals;
-        self.ask(|_| {}, |reader, until| reader.ready(signals, until))
-    }
-
-    /// Also returns the moment at which it was complete.
-    pub fn snapshot(&mut self, extras: Extras) -> Attempt<(Snapshot, Moment)> {
-        let signals = self.cx.signals;
-        self.ask(|reader| reader.order(extras), |reader, until| reader.collect(signals, until))
-    }
-
     /// Until the next snapshot, the descriptor becomes readable when a GPU's free memory leaves its range.
     pub fn watch(&self, watches: Vec<Watch>) -> Option<BorrowedFd<'_>> {
         self.reader.as_ref().map(|reader| reader.watch(watches))
@@ -92,17 +80,14 @@ impl<'a> DriverLink<'a> {
         }
     }
 
-    /// Says so when the driver is slow. We give no sign of life meanwhile, so the queue moves on without us.
-    fn ask<T>(
-        &mut self,
-        send: impl Fn(&Reader),
-        listen: impl Fn(&mut Reader, Moment) -> Result<Answer<T>>,
-    ) -> Attempt<T> {
-        let (progress, patience) = (self.cx.progress, self.cx.spec.patience());
+    /// Also returns the moment at which it was complete. While the driver is slow we say so, and give
+    /// no sign of life, so the queue moves on without us.
+    pub fn snapshot(&mut self, extras: Extras) -> Attempt<(Snapshot, Moment)> {
+        let (Context { signals, progress, .. }, patience) = (self.cx, self.cx.spec.patience());
         let mut reader = self.open()?;
-        send(reader);
+        reader.order(extras);
         if reader.is_shared() {
-            match listen(reader, patience.min(Moment::after(SHARED_READER_PATIENCE)))? {
+            match reader.collect(signals, patience.min(Moment::after(SHARED_READER_PATIENCE)))? {
                 Answer::Got(value) => return Ok(value),
                 Answer::Late if patience.has_passed() => return Err(Delay::DriverSilent.into()),
                 Answer::Late => self.sharing = Sharing::GivenUp,
@@ -110,10 +95,10 @@ impl<'a> DriverLink<'a> {
             }
             self.reader = None;
             reader = self.reader.insert(Reader::start()?);
-            send(reader);
+            reader.order(extras);
         }
         loop {
-            match listen(reader, patience.min(Moment::after(SLOW_DRIVER)))? {
+            match reader.collect(signals, patience.min(Moment::after(SLOW_DRIVER)))? {
                 Answer::Got(value) => return Ok(value),
                 Answer::Failed(failure) => return Err(failure.into()),
                 Answer::Late if patience.has_passed() => return Err(Delay::DriverSilent.into()),

@@ -35,6 +35,7 @@ use self::report::Progress;
 use self::sleep::{Sleeper, Upkeep};
 pub use self::spec::ClaimSpec;
 use crate::error::{ErrorKind, Result};
+use crate::gpu::reader::Reader;
 use crate::keeper;
 use crate::ledger::Ledger;
 use crate::sys::signals::Signals;
@@ -54,13 +55,16 @@ struct Wait<'a> {
     sleeper: Sleeper<'a>,
 }
 
-pub fn until_granted(spec: &ClaimSpec<'_>, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
+/// `reader` is one that has been started already.
+pub fn until_granted(
+    spec: &ClaimSpec<'_>,
+    reader: Option<Reader>,
+    signals: &Signals,
+    reporter: &Reporter,
+) -> Result<Granted> {
     let (progress, ledger_path) = (&Progress::new(spec, signals, reporter), &Ledger::path());
     let cx = Context { spec, signals, reporter, progress, ledger_path };
-    let mut observer = Observer::new(cx);
-    // First, so that the driver starts while we do the rest. A failure shows again in the first look.
-    let _ = observer.driver.open();
-    let (entry, decider) = (QueueEntry::new(spec), Decider::new(spec.options));
+    let (observer, entry, decider) = (Observer::new(cx, reader), QueueEntry::new(spec), Decider::new(spec.options));
     let mut wait = Wait { cx, entry, observer, decider, holding: Holding::new(cx), sleeper: Sleeper::new(cx) };
     let outcome = wait.run();
     reporter.clear();

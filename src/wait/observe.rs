@@ -9,10 +9,12 @@ use super::look::Look;
 use super::records::CachedRecords;
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Extras;
+use crate::gpu::reader::Reader;
 use crate::gpu::visible::VisibleGpus;
-use crate::ledger::Ledger;
+use crate::ledger::{Entries, Ledger};
 use crate::owners;
 use crate::policy::Plan;
+use crate::timing::SHORT_TICK;
 use crate::units::Moment;
 
 pub struct Observer<'a> {
@@ -23,8 +25,8 @@ pub struct Observer<'a> {
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, driver: DriverLink::new(cx), visible: None }
+    pub fn new(cx: Context<'a>, reader: Option<Reader>) -> Self {
+        Self { cx, driver: DriverLink::new(cx, reader), visible: None }
     }
 
     pub fn has_looked(&self) -> bool {
@@ -34,12 +36,16 @@ impl<'a> Observer<'a> {
     /// Also brings what `entry` asks for up to date.
     pub fn observe(&mut self, entry: &mut QueueEntry, has_gathered: bool) -> Attempt<Look> {
         let (cx, began) = (self.cx, Moment::now());
-        self.driver.ready()?;
+        self.driver.open()?;
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
         let ledger = Ledger::open(cx.ledger_path)?;
-        let entries = ledger.entries()?;
+        let mut entries = ledger.entries()?;
         let has_load = cx.spec.options.request.max_util.is_some();
         let (snapshot, taken) = self.driver.snapshot(self.extras(has_load))?;
+        // A driver may take seconds to start, in which earlier arrivals have taken their places.
+        if taken - began > SHORT_TICK {
+            entries = Entries { claims: entries.claims, ..ledger.entries()? };
+        }
 
         let parent = bounds::parent(&entries.claims);
         let visible = match &mut self.visible {

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 use self::command::Command;
 use super::environment::Variables;
 use crate::error::{ErrorKind, Result};
+use crate::gpu::reader::Reader;
 use crate::keeper::HoldPurpose;
 use crate::ledger::format;
 use crate::request::{HoldMode, Ids, WaitOptions};
@@ -26,7 +27,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn run(self) -> Result<Infallible> {
+    /// `reader` is one that has been started already.
+    pub fn run(self, reader: Option<Reader>) -> Result<Infallible> {
         let command = Command::check(&self.command)?;
         let signals = Signals::block()?;
         let reporter = Reporter::new(self.options.verbosity);
@@ -39,7 +41,7 @@ impl Launch {
             ..ClaimSpec::new(&self.options, format::ClaimKind::Job, &command.name())
         };
         // Lives until the exec, and is given back if that fails.
-        let _claim = match wait::until_granted(&spec, &signals, &reporter) {
+        let _claim = match wait::until_granted(&spec, reader, &signals, &reporter) {
             Ok(granted) => Some(self.prepare(granted, &signals, &reporter)?),
             Err(error) if self.fallback_cpu && matches!(error.kind, ErrorKind::NoGpu | ErrorKind::GaveUp) => {
                 reporter.say_always(&format!("running without a GPU: {}", error.message));

@@ -40,13 +40,12 @@ enum Link {
 
 pub struct Reader {
     link: Link,
-    is_ready: bool,
 }
 
 impl Reader {
     pub fn start() -> Result<Self> {
         let helper = Helper::start(TITLE, |channel| server::serve(channel, None))?;
-        Ok(Self { link: Link::Private(helper), is_ready: false })
+        Ok(Self { link: Link::Private(helper) })
     }
 
     /// Joins the shared reader of this name, or starts it. `None` where neither can be done.
@@ -60,21 +59,16 @@ impl Reader {
                 Link::Started(helper)
             }
         };
-        Some(Self { link, is_ready: false })
+        Some(Self { link })
     }
 
     pub fn is_shared(&self) -> bool {
         !matches!(self.link, Link::Private(_))
     }
 
-    /// Waits for NVML to start, so that a snapshot after it takes no time.
+    /// Waits for NVML to start. Only for a reader that has not been asked anything yet.
     pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<Answer<()>> {
-        if self.is_ready {
-            return Ok(Answer::Got(()));
-        }
-        let answer = self.expect(signals, until, |reply| matches!(reply, ReaderReply::Ready).then_some(()))?;
-        self.is_ready = matches!(answer, Answer::Got(()));
-        Ok(answer)
+        self.expect(signals, until, |reply| matches!(reply, ReaderReply::Ready).then_some(()))
     }
 
     /// Asks for a snapshot, which `collect` returns with the moment at which it was complete.

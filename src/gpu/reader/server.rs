@@ -40,11 +40,12 @@ pub fn serve(first: Channel, name: Option<&str>) {
         Ok(driver) => driver,
         Err(failure) => return first.send(&ReaderReply::Failed(failure)),
     };
-    let _ = std::env::set_current_dir("/");
-    // The first listing is slow, and the first snapshot may be wanted in a hurry.
-    driver.units.iter().for_each(|unit| drop(unit.processes()));
     let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default() };
-    let mut clients = vec![Client::greet(first)];
+    let mut clients = Vec::from_iter(server.answer(Client::greet(first)));
+    // The rest can wait until a launch has had its snapshot. The first listing is slow, and the next may be urgent.
+    helper::report_signals();
+    let _ = std::env::set_current_dir("/");
+    server.driver.units.iter().for_each(|unit| drop(unit.processes()));
     while listener.is_some() || !clients.is_empty() {
         let until = match clients.iter().any(|client| !client.watches.is_empty()) {
             true => server.pace.next,
