@@ -206,7 +206,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn open() -> Result<Self, DriverFailure> {
-        let _library = preload::nvml();
+        preload::nvml();
         // Never shut down: the helper's exit does that sooner.
         let nvml: &'static Nvml = Box::leak(Box::new(Nvml::init()?));
         let version = nvml.sys_driver_version().ok();
