@@ -11,11 +11,25 @@ from pathlib import Path
 
 import real
 import simulated
+from measure import show
 from rig import Gpu, NoGpuError, Rig
 
 ROOT = Path(__file__).resolve().parent.parent
-SIMULATED = {m.__name__: m for m in (simulated.crowd, simulated.scaling, simulated.slow_driver)}
-REAL = {m.__name__: m for m in (real.launch, real.reaction, real.hand_over, real.waiter, real.training, real.hold)}
+AS_SEVERAL_USERS = (simulated.drain, simulated.memory, simulated.many_users)
+SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, simulated.scaling, simulated.slow_driver)}
+REAL = {
+    m.__name__: m
+    for m in (
+        real.launch,
+        real.own_part,
+        real.reaction,
+        real.hand_over,
+        real.back_to_back,
+        real.waiter,
+        real.training,
+        real.hold,
+    )
+}
 WITH_PEERS = {"launch", "reaction"}
 
 
@@ -23,6 +37,9 @@ def on_simulated_driver(names: list[str], tools: Path) -> None:
     print(f"Simulated driver, 8 GPUs, {os.cpu_count()} cores")
     subprocess.run([ROOT / "tests/sim/build.sh", tools], check=True)
     for name in names:
+        if SIMULATED[name] in AS_SEVERAL_USERS and os.geteuid() != 0:
+            show(name, "not measured: needs root, to be several users")
+            continue
         with contextlib.closing(Rig({"LD_LIBRARY_PATH": str(tools), "GPUSIM": f"{tools}/machine"})) as rig:
             rig.env.pop("CUDA_VISIBLE_DEVICES", None)
             SIMULATED[name](rig)
@@ -47,6 +64,7 @@ def main(wanted: list[str]) -> None:
     if not set(wanted) <= set(known):
         sys.exit(f"The measurements are: {' '.join(known)}")
     with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
         os.environ["PATH"] = f"{folder}:{folder}/bin:{os.environ['PATH']}"
         subprocess.run(["cc", "-O2", "-o", f"{folder}/probe", ROOT / "bench/probe.c", "-ldl"], check=True)
         for group, run in [(list(SIMULATED), on_simulated_driver), (list(REAL), on_real_gpu)]:

@@ -8,10 +8,14 @@ import os
 import statistics
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from rig import Rig, until
+
+FIRST_UID = 62000
+# The most that one user's waiters keep, in any release, so that releases can be compared.
+READERS = 12
 
 
 def show(name: str, figure: str) -> None:
@@ -53,22 +57,37 @@ def memory_mib(pids: Iterable[int], prefix: str) -> float:
 
 
 class Crowd:
-    """Waiters that run `probe gate`, all on one pair of pipes. Each byte sent ends one of them."""
+    """Waiters that run `probe gate`, all on one pair of pipes. Each byte sent ends one of them.
 
-    def __init__(self, rig: Rig, requests: Sequence[Sequence[str]], running: int = 0) -> None:
+    With several `users`, who take the requests in rotation, this needs root. `prefix` comes before each command.
+    """
+
+    def __init__(
+        self, rig: Rig, requests: Sequence[Sequence[str]], running: int = 0, users: int = 1, prefix: Sequence[str] = ()
+    ) -> None:
         (gate, self.gate), (stamps, stamp) = os.pipe(), os.pipe()
         self.stamps = os.fdopen(stamps)
         self.processes: list[subprocess.Popen[bytes]] = []
         queue = rig.path / "ledger/queue"
-        for request in requests:
-            command = ["gpurun", "-q", *request, "probe", "gate"]
+
+        def until_waiting() -> None:
+            count = len(self.processes) - running
+            until("all wait", lambda: queue.exists() and len(list(queue.glob("0*"))) == count, 0.05)
+
+        for number, request in enumerate(requests, 1):
+            uid = str(FIRST_UID + number % users)
+            as_user = ["setpriv", "--reuid", uid, "--regid", uid, "--clear-groups"] if users > 1 else []
+            command = [*prefix, *as_user, "gpurun", "-q", *request, "probe", "gate"]
             self.processes.append(subprocess.Popen(command, env=rig.env, stdin=gate, stdout=stamp))
+            # Each has the driver open while it starts, which thousands at once would not have the memory for.
+            if number % 250 == 0:
+                until_waiting()
         os.close(gate)
         os.close(stamp)
         for _ in range(running):
             self.stamps.readline()
-        until("all wait", lambda: queue.exists() and len(os.listdir(queue)) == len(requests) - running, 0.05)
-        until("those far back sleep", lambda: list(rig.processes().values()).count("gpurun-nvml") <= 12, 0.2)
+        until_waiting()
+        until("they sleep", lambda: list(rig.processes().values()).count("gpurun-nvml") <= READERS * users, 0.2)
 
     def hand_over(self) -> float:
         """From one job's last instruction to the next one's first."""
@@ -77,12 +96,15 @@ class Crowd:
         ended, started = (float(self.stamps.readline().split()[1]) for _ in range(2))
         return started - ended
 
-    def drain(self) -> None:
+    def drain(self, let_start: Callable[[], object] = lambda: None) -> list[float]:
+        """Makes every job a no-op, and returns the times at which those that were waiting started."""
         os.close(self.gate)
-        self.stamps.read()
+        let_start()
+        starts = sorted(float(line.split()[1]) for line in self.stamps if line.startswith("started"))
         self.stamps.close()
         if any([process.wait() for process in self.processes]):
             raise RuntimeError("a launch failed")
+        return starts
 
     def kill(self) -> None:
         for process in reversed(self.processes):

@@ -1,16 +1,22 @@
-/* `probe floor` is a bare NVML start and one reading. `probe start` prints the time at which it
- * started. `probe gate` does too, then waits for a byte, prints the time again and exits. */
+/* `probe floor` is a bare NVML start and one reading. `probe calls` prints how many seconds the NVML
+ * calls of a launch take. `probe start` prints the time at which it started. `probe gate` does too,
+ * then waits for a byte, prints the time again and exits. */
+#define _GNU_SOURCE
 #include <dlfcn.h>
+#include <link.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
-static void stamp(const char *word) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    dprintf(1, "%s %ld.%09ld\n", word, (long)now.tv_sec, now.tv_nsec);
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
 }
+
+static void stamp(const char *word) { dprintf(1, "%s %.9f\n", word, now()); }
 
 static int floor_of_a_launch(void) {
     void *nvml = dlopen("libnvidia-ml.so.1", RTLD_LAZY), *device;
@@ -27,10 +33,46 @@ static int floor_of_a_launch(void) {
     return 0;
 }
 
+/* gpurun does this too. Without it, what NVML saves by it would hide all of gpurun's own time. */
+static int ask_for_huge_pages(struct dl_phdr_info *object, size_t size, void *data) {
+    const size_t page = 2 << 20;
+    for (int i = 0; i < object->dlpi_phnum && strstr(object->dlpi_name, "libnvidia-ml"); i++) {
+        const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
+        size_t base = object->dlpi_addr + segment->p_vaddr, end = base + segment->p_memsz;
+        size_t start = (base + segment->p_filesz + page - 1) / page * page;
+        if (segment->p_type == PT_LOAD && start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
+    }
+    return 0;
+}
+
+static int calls_of_a_launch(void) {
+    double start = now();
+    void *nvml = dlopen("libnvidia-ml.so.1", RTLD_LAZY), *device;
+    unsigned long long buffer[256] = {40 | 2 << 24};
+    unsigned count, room, mode;
+    if (!nvml) return 1;
+    dl_iterate_phdr(ask_for_huge_pages, NULL);
+#define CALL(name, types, ...) ((int(*) types)dlsym(nvml, "nvml" name))(__VA_ARGS__)
+    if (CALL("Init_v2", (void)) || CALL("DeviceGetCount_v2", (unsigned *), &count)) return 1;
+    for (unsigned index = 0; index < count; index++) {
+        if (CALL("DeviceGetHandleByIndex_v2", (unsigned, void **), index, &device)) return 1;
+        CALL("DeviceGetUUID", (void *, void *, unsigned), device, buffer + 8, 96);
+        CALL("DeviceGetName", (void *, void *, unsigned), device, buffer + 8, 96);
+        CALL("DeviceGetMigMode", (void *, unsigned *, unsigned *), device, &mode, &room);
+        CALL("DeviceGetMemoryInfo_v2", (void *, void *), device, buffer);
+        room = 64;
+        CALL("DeviceGetComputeRunningProcesses_v3", (void *, unsigned *, void *), device, &room, buffer + 8);
+        CALL("DeviceGetComputeMode", (void *, unsigned *), device, &mode);
+    }
+    dprintf(1, "%.9f\n", now() - start);
+    return 0;
+}
+
 int main(int argc, char **argv) {
     char byte;
     if (argc != 2) return 2;
     if (!strcmp(argv[1], "floor")) return floor_of_a_launch();
+    if (!strcmp(argv[1], "calls")) return calls_of_a_launch();
     stamp("started");
     if (!strcmp(argv[1], "gate") && read(0, &byte, 1) >= 0) stamp("ending");
     _exit(0);

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import random
+import shutil
 import statistics
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 from measure import Crowd, cpu_percent, duration, memory_mib, show, spread
 from rig import CUDA_JOB, JOBS, PYTHON, Gpu, Job, Rig, until
@@ -52,6 +57,21 @@ def launch(rig: Rig, _gpu: Gpu) -> None:
         show(f"launch of true, {name}", spread([duration(rig, [*tool, "true"]) for _ in range(7)]))
 
 
+def own_part(rig: Rig, _gpu: Gpu) -> None:
+    samples = []
+    for _ in range(60):
+        time.sleep(0.03)
+        whole = duration(rig, ["gpurun", *REQUEST, "true"])
+        time.sleep(0.03)
+        samples.append((whole, float(rig.run("probe", "calls")), duration(rig, ["true"])))
+    launches, calls, commands = zip(*samples, strict=True)
+    show("launch of true", spread(launches))
+    show("the NVML calls that it makes", spread(calls))
+    show("true by itself", spread(commands))
+    own = statistics.median(launches) - statistics.median(calls) - statistics.median(commands)
+    show("the remainder, which is gpurun's own", f"{1000 * own:.2f} ms")
+
+
 def reaction(rig: Rig, _gpu: Gpu) -> None:
     chance = random.Random(1)
 
@@ -88,6 +108,37 @@ def hand_over(rig: Rig, _gpu: Gpu) -> None:
     jobs = Crowd(rig, [[]] * 41, running=1)
     show("from one job's exit to the next one's start", spread([jobs.hand_over() for _ in range(40)]))
     jobs.drain()
+
+
+def back_to_back(rig: Rig, _gpu: Gpu) -> None:
+    def mean_gap(starts: list[float]) -> float:
+        return (starts[-1] - starts[0]) / (len(starts) - 1)
+
+    def gpurun() -> float:
+        jobs = Crowd(rig, [[]] * 61, running=1)
+        time.sleep(0.3)
+        return mean_gap(jobs.drain())
+
+    def spooler() -> float:
+        folder = Path(tempfile.mkdtemp(dir=rig.path))
+        settings = {"TS_SOCKET": f"{folder}/socket", "TMPDIR": str(folder)}
+        os.mkfifo(folder / "gate")
+        for command in [["cat", f"{folder}/gate"], *[["probe", "start"]] * 60]:
+            subprocess.run(["tsp", *command], env=rig.env | settings, check=True, stdout=subprocess.DEVNULL)
+        time.sleep(0.3)
+        (folder / "gate").write_text("")
+        rig.run("tsp", "-w", **settings)
+        rig.run("tsp", "-K", **settings)
+        logs = (log.read_text() for log in folder.glob("ts-out.*"))
+        return mean_gap(sorted(float(log.split()[1]) for log in logs if log))
+
+    tools = {"gpurun": gpurun, "task-spooler": spooler}
+    if not shutil.which("tsp"):
+        del tools["task-spooler"]
+        show("60 queued no-op jobs, task-spooler", "not measured: needs `tsp`, from the package task-spooler")
+    rounds = [[tool() for tool in tools.values()] for _ in range(7)]
+    for name, gaps in zip(tools, zip(*rounds, strict=True), strict=True):
+        show(f"60 queued no-op jobs, start to start, {name}", spread(gaps))
 
 
 def waiter(rig: Rig, gpu: Gpu) -> None:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import time
 
-from measure import Crowd, cpu_percent, duration, show, spread
+from measure import Crowd, cpu_percent, duration, memory_mib, show, spread
 from rig import Rig
+
+# By how many MiB each request differs from the one before.
+KINDS = [("alike", 0), ("all different", 1)]
 
 
 def _machine(rig: Rig) -> None:
@@ -15,15 +18,43 @@ def _machine(rig: Rig) -> None:
         rig.run("gpusim", "set", str(gpu), "ghost=20G")
 
 
-def crowd(rig: Rig) -> None:
-    _machine(rig)
-    waiters = Crowd(rig, [["-m", "13G"]] * 500)
-    show("500 waiters together", f"{cpu_percent(rig.processes(), 10):.2f}% of a core")
+def _requests(count: int, step: int) -> list[list[str]]:
+    """Each takes more than half a card."""
+    return [["-m", f"{13000 + step * n}M"] for n in range(count)]
+
+
+def _drain(rig: Rig, waiters: Crowd) -> str:
     start = time.monotonic()
-    for gpu in range(8):
-        rig.run("gpusim", "set", str(gpu), "ghost=0")
-    waiters.drain()
-    show("500 waiters drained as no-op jobs", f"{time.monotonic() - start:.1f} s")
+    starts = waiters.drain(lambda: rig.run("sh", "-c", "for gpu in $(seq 0 7); do gpusim set $gpu ghost=0; done"))
+    return f"{len(starts) / (starts[-1] - start):.0f} jobs/s"
+
+
+def drain(rig: Rig) -> None:
+    for kind, step in KINDS:
+        _machine(rig)
+        show(f"1,000 waiters of 4 users, {kind}, drained", _drain(rig, Crowd(rig, _requests(1000, step), users=4)))
+
+
+def memory(rig: Rig) -> None:
+    for kind, step in KINDS:
+        for count in (500, 5000):
+            _machine(rig)
+            waiters = Crowd(rig, _requests(count, step), users=4)
+            time.sleep(3)
+            pids = rig.processes()
+            cost = f"{memory_mib(pids, 'Private') / count:.2f} MiB private each, {cpu_percent(pids, 8):.1f}% of a core"
+            show(f"{count} waiters of 4 users, {kind}", cost)
+            waiters.kill()
+
+
+def many_users(rig: Rig) -> None:
+    for where, prefix in [("", []), (", own mount namespaces", ["unshare", "--mount"])]:
+        _machine(rig)
+        waiters = Crowd(rig, _requests(1000, 1), users=50, prefix=prefix)
+        time.sleep(3)
+        pids = rig.processes()
+        cost = f"{cpu_percent(pids, 32):.1f}% of a core, {list(pids.values()).count('gpurun-nvml')} readers"
+        show(f"50 users with 20 waiters each{where}", f"{cost}, then {_drain(rig, waiters)}")
 
 
 def slow_driver(rig: Rig) -> None:
@@ -40,11 +71,11 @@ def slow_driver(rig: Rig) -> None:
 
 
 def scaling(rig: Rig) -> None:
-    for kind, step in [("alike", 0), ("all different", 1)]:
+    for kind, step in KINDS:
         for count in (100, 1000):
             _machine(rig)
             rig.run("gpusim", "set", "0", "ghost=0")
-            waiters = Crowd(rig, [["-m", f"{13000 + step * n}M"] for n in range(count + 1)], running=1)
+            waiters = Crowd(rig, _requests(count + 1, step), running=1)
             launch = ["gpurun", "-m", "1G", "--only", "7", "true"]
             show(f"launch beside {count} waiters, {kind}", spread([duration(rig, launch) for _ in range(20)]))
             show(f"hand-over among {count} waiters, {kind}", spread([waiters.hand_over() for _ in range(30)]))
