@@ -52,7 +52,11 @@ def cpu_percent(pids: Iterable[int], seconds: float) -> float:
 
 def memory_mib(pids: Iterable[int], prefix: str) -> float:
     """`prefix` is `Rss` or `Private`."""
-    lines = (line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines())
+    lines: list[str] = []
+    for pid in pids:
+        # An earlier measurement's reader may have ended since.
+        with contextlib.suppress(OSError):
+            lines += Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith(prefix)) / 1024
 
 

@@ -146,12 +146,13 @@ def waiter(rig: Rig, gpu: Gpu) -> None:
     used = gpu.used()
     for name, request in [("for 10 GiB", REQUEST), ("with " + " ".join(EAGER), [*REQUEST, *EAGER])]:
         waiters = Crowd(rig, [request])
-        pids = rig.processes()
         time.sleep(SETTLING)
+        pids = rig.processes()
         cost = f"{cpu_percent(pids, 8):.2f}% of a core, {memory_mib(pids, 'Rss'):.0f} MiB RSS"
         show(f"one waiter {name}", f"{cost}, {gpu.used() - used} MiB of GPU memory")
         waiters.kill()
     waiters = Crowd(rig, [REQUEST] * 500)
+    time.sleep(SETTLING)
     pids = rig.processes()
     show(
         "500 waiters together", f"{cpu_percent(pids, 6):.2f}% of a core, {memory_mib(pids, 'Private'):.0f} MiB private"

@@ -49,6 +49,11 @@ impl Decider {
         }
     }
 
+    /// As of the last look.
+    pub fn is_watcher(&self) -> bool {
+        self.next_whole_plan.is_some()
+    }
+
     /// Fills in the look's plan.
     pub fn decide(&mut self, look: &mut Look, us: &Waiter, extent: Extent) -> Result<()> {
         let is_settled = |gpu: &Uuid| self.is_settled(gpu, look.taken);

@@ -137,47 +137,57 @@ impl QueueEntry {
         self.socket.as_ref().map(WakeSocket::receive).unwrap_or_default()
     }
 
-    /// Tells every scope's watcher that the ledger has changed. In 0.1.1 each user has a watcher
-    /// of its own, so in other scopes than ours each user's first waiter is told.
-    pub fn announce(&self, ledger: &Ledger, tickets: &[Ticket]) {
-        let us = self.waiter.ticket;
-        self.wake_first(ledger, tickets, |ticket| {
-            Some((ticket.scope, (ticket.scope != us.scope).then_some(ticket.user)))
-        });
+    /// Tells every scope's watcher that the ledger has changed, and returns our own scope's. In 0.1.1
+    /// each user has a watcher of its own, so in other scopes each user's first waiter is told.
+    pub fn announce(&self, ledger: &Ledger, tickets: &[Ticket]) -> Option<Ticket> {
+        let scope = self.waiter.ticket.scope;
+        let woken = self.wake_first(ledger, tickets, |it| Some((it.scope, (it.scope != scope).then_some(it.user))));
+        woken.into_iter().find(|ticket| ticket.scope == scope)
     }
 
-    /// Tells our own scope's watcher that we are here.
-    pub fn announce_arrival(&self, ledger: &Ledger, tickets: &[Ticket]) {
+    /// Wakes the first other waiter of our scope, which is its watcher unless we are.
+    pub fn wake_first_in_scope(&self, ledger: &Ledger, tickets: &[Ticket]) {
         self.wake_first(ledger, tickets, |ticket| (ticket.scope == self.waiter.ticket.scope).then_some(()));
     }
 
-    /// Leaves the queue and says so. Our user's next waiter takes over the shared reader.
+    /// Leaves the queue and says so.
     pub fn leave(&mut self, ledger: &Ledger, tickets: &[Ticket]) {
         let us = self.waiter.ticket;
         // The socket goes first. Of two that leave at once, one then finds the other gone, and tells the next.
         self.socket = None;
-        if self.filed.take().is_none() {
-            return self.announce(ledger, tickets);
+        let was_filed = self.filed.take().is_some();
+        match self.announce(ledger, tickets) {
+            // Somebody may have joined behind us since our look.
+            None if was_filed => self.wake_first_in_scope(ledger, &ledger.tickets().unwrap_or_default()),
+            // Our user's next waiter takes over the shared reader.
+            Some(watcher) if was_filed && watcher.user != us.user => {
+                self.wake_first(ledger, tickets, |it| ((it.user, it.scope) == (us.user, us.scope)).then_some(()));
+            }
+            _ => {}
         }
-        // In a short queue, one who has joined since our look may be the one to tell.
-        let relisted = (tickets.len() < 64).then(|| ledger.tickets().ok()).flatten();
-        let tickets = relisted.as_deref().unwrap_or(tickets);
-        self.announce(ledger, tickets);
-        self.wake_first(ledger, tickets, |ticket| ((ticket.user, ticket.scope) == (us.user, us.scope)).then_some(()));
     }
 
-    /// Wakes the first waiter of each group that is awake and answers.
-    fn wake_first<G: Hash + Eq>(&self, ledger: &Ledger, tickets: &[Ticket], group: impl Fn(&Ticket) -> Option<G>) {
+    /// Wakes the first waiter of each group that is awake and answers, and returns those.
+    fn wake_first<G: Hash + Eq>(
+        &self,
+        ledger: &Ledger,
+        tickets: &[Ticket],
+        group: impl Fn(&Ticket) -> Option<G>,
+    ) -> Vec<Ticket> {
         /// Where this many do not answer, they are in another network namespace.
         const ATTEMPTS: usize = 32;
         let mut attempts_left: HashMap<G, usize> = HashMap::new();
-        for ticket in tickets.iter().filter(|ticket| ticket.id != self.waiter.ticket.id) {
+        let mut wakes = |ticket: &Ticket| {
             let Some(left) = group(ticket).map(|group| attempts_left.entry(group).or_insert(ATTEMPTS)) else {
-                continue;
+                return false;
             };
-            if *left > 0 && ledger.was_heard_from(*ticket) {
-                *left = if wake::send(ticket.id, Wake::QueueChanged) { 0 } else { *left - 1 };
+            if *left == 0 || !ledger.was_heard_from(*ticket) {
+                return false;
             }
-        }
+            let has_answered = wake::send(ticket.id, Wake::QueueChanged);
+            *left = if has_answered { 0 } else { *left - 1 };
+            has_answered
+        };
+        tickets.iter().copied().filter(|ticket| ticket.id != self.waiter.ticket.id && wakes(ticket)).collect()
     }
 }

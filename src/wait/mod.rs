@@ -104,7 +104,12 @@ impl Wait<'_> {
 
     fn decide(&mut self, look: &mut Look) -> Attempt<Standing> {
         let standing = self.entry.standing(&look.ledger, &look.entries.tickets)?;
-        let extent = self.decider.extent(self.entry.has_waited() && matches!(standing, Standing::Watcher));
+        let is_watcher = self.entry.has_waited() && matches!(standing, Standing::Watcher);
+        if is_watcher && !self.decider.is_watcher() {
+            // The one after us is next now, and gets ready while we wait.
+            self.entry.wake_first_in_scope(&look.ledger, &look.entries.tickets);
+        }
+        let extent = self.decider.extent(is_watcher);
         self.decider.decide(look, &self.entry.waiter, extent)?;
         if look.lacks_load() {
             self.observer.refresh(look, true)?;
@@ -148,7 +153,7 @@ impl Wait<'_> {
             // Nobody could wake us until now, so a change may have been missed. The watcher looks for it.
             look.entries.tickets = look.ledger.tickets()?;
             standing = entry.standing(&look.ledger, &look.entries.tickets)?;
-            entry.announce_arrival(&look.ledger, &look.entries.tickets);
+            entry.wake_first_in_scope(&look.ledger, &look.entries.tickets);
             if matches!(standing, Standing::Watcher) && cx.spec.options.interval.is_none() {
                 return Ok(());
             }

@@ -36,7 +36,7 @@ impl Upkeep<'_, '_> {
         self.holding.heartbeat();
     }
 
-    /// A user's first waiter keeps NVML and CUDA open, so that it and those after it start at once.
+    /// Those who may be next keep NVML and CUDA open, so that they and those after them start at once.
     fn stay_ready(&mut self, gpus: &[Uuid]) -> Result<()> {
         // A keeper that cannot be started now is started when it is needed.
         let _ = self.holding.start_keeper(gpus);
@@ -159,7 +159,7 @@ impl<'a> Sleeper<'a> {
     ) -> Result<()> {
         let (Context { signals, reporter, spec, ledger_path, .. }, looked) = (self.cx, Moment::now());
         while let Standing::Follower { ahead, is_next, backlog } = standing {
-            if backlog == 0 {
+            if backlog == 0 || is_next {
                 upkeep.stay_ready(usable)?;
             } else {
                 upkeep.driver.close();
@@ -179,7 +179,8 @@ impl<'a> Sleeper<'a> {
             }
             upkeep.heartbeat();
             self.was_prompted = upkeep.entry.receive().your_turn;
-            if self.was_prompted || until.has_passed() {
+            let is_relief_due = is_next && !ledger.was_heard_from(ahead.ticket);
+            if self.was_prompted || is_relief_due || until.has_passed() {
                 break;
             }
             ledger = Ledger::open(ledger_path)?;
