@@ -137,3 +137,25 @@ fn only_the_first_argument_can_be_a_subcommand() {
     }
     assert_eq!(host.run("PATH=.:$PATH; gpurun -- status; gpurun -q status; gpurun help").stdout, "mine\n".repeat(3));
 }
+
+#[test]
+fn a_variable_that_is_inherited_twice_is_set_once() {
+    // No shell can pass a variable twice.
+    const TWICE: &str = "#include <unistd.h>
+        int main(int argc, char **argv, char **old) {
+            static char *new[256];
+            for (int i = 0; old[i]; i++) new[2 * i] = new[2 * i + 1] = old[i];
+            return execve(argv[1], argv + 1, new);
+        }";
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    std::fs::write(host.path("twice.c"), TWICE).unwrap();
+    host.run("cc -o twice twice.c").succeeds();
+    let inherited =
+        ["CUDA_VISIBLE_DEVICES=0,1", "CUDA_DEVICE_ORDER=PCI_BUS_ID", "GPURUN_COUNT=7", "PYTORCH_ALLOC_CONF=a:b"];
+    let launch = format!("{} ./twice \"$(command -v gpurun)\" --only 1 -m 4G --limit", inherited.join(" "));
+    assert_eq!(host.run(&format!("{launch} bash -c 'echo $CUDA_VISIBLE_DEVICES $GPURUN_COUNT'")).stdout, "1 1\n");
+    let environment = host.run(&format!("{launch} env")).succeeds().stdout;
+    for (name, _) in inherited.map(|variable| variable.split_once('=').unwrap()) {
+        assert_eq!(environment.lines().filter(|line| line.starts_with(name)).count(), 1, "{name}");
+    }
+}

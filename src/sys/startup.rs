@@ -83,9 +83,10 @@ pub fn set_title(title: &std::ffi::CStr) {
 pub fn set_variable(name: &str, value: Option<&str>) {
     // SAFETY: gpurun's main process never starts a thread, and helpers call this before theirs.
     unsafe {
-        match value {
-            Some(value) => std::env::set_var(name, value),
-            None => std::env::remove_var(name),
+        // A name can be inherited twice. Setting replaces only the first, and bash goes by the last.
+        std::env::remove_var(name);
+        if let Some(value) = value {
+            std::env::set_var(name, value);
         }
     }
 }
