@@ -147,3 +147,60 @@ fn doctor_fails_exactly_where_a_launch_does_and_says_how_to_mend_it() {
         assert_eq!(report.code, host.run(&format!("{fault} gpurun true")).code, "{fault}");
     }
 }
+
+/// Each claim's `strayed_to`, oldest first.
+fn strays(host: &Host) -> serde_json::Value {
+    host.status()["claims"].as_array().unwrap().iter().map(|claim| claim["strayed_to"].clone()).collect()
+}
+
+const ON_GPU_1: &str = "env CUDA_VISIBLE_DEVICES=1 gpusim job use=2G say=running wait";
+
+#[test]
+fn a_job_that_picks_another_gpu_itself_is_flagged_on_both() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    let _jobs = [
+        host.start(&format!("gpurun --only 0 {ON_GPU_1}")).until_running(),
+        host.start("gpurun --only 2 gpusim job use=2G say=running wait").until_running(),
+        host.stranger(1, "use=3G"),
+    ];
+    assert_eq!(strays(&host), json!([[host.uuid(1)], []]));
+    let table = host.run("gpurun status").prints(", strayed to GPU 1\n").prints("1.9 GiB  strayed from GPU 0\n").stdout;
+    assert_eq!((table.matches("strayed").count(), table.matches("no claim").count()), (2, 1), "{table}");
+    let mut narrow = Terminal::run(&host, 60, "gpurun status");
+    narrow.finish();
+    assert!(narrow.output.contains("strayed to GPU 1"), "{}", narrow.output);
+}
+
+#[test]
+fn a_step_has_strayed_from_the_claims_inside_the_first_that_has_its_gpu() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let gpu_1 = host.uuid(1);
+    for (launches, expected) in [
+        ("gpurun --only 0 gpurun", json!([[gpu_1], [gpu_1]])),
+        ("gpurun -n 2 gpurun --only 0", json!([[], [gpu_1]])),
+        ("gpurun --only 0 env -u GPURUN_CLAIM -u CUDA_VISIBLE_DEVICES gpurun --only 1", json!([[], []])),
+    ] {
+        let job = host.start(&format!("{launches} {ON_GPU_1}")).until_running();
+        assert_eq!(strays(&host), expected, "{launches}");
+        job.finish().succeeds();
+    }
+}
+
+#[test]
+fn a_process_on_one_of_its_two_picks_has_not_strayed() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let picks = "gpurun pick --only 1 --pid $$; gpurun pick --only 0 --pid $$";
+    let _job = host.start(&format!("sh -ec '{picks}; {ON_GPU_1}'")).until_running();
+    assert_eq!(strays(&host), json!([[], []]));
+}
+
+#[test]
+fn a_keeper_has_not_strayed() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let _reservation = host.start("gpurun hold --only 1 -m 2G --keep-warm");
+    until("its keeper is listed", || host.status()["gpus"][1]["processes"][0]["claim"].is_string());
+    let keeper = &host.status()["gpus"][1]["processes"][0]["pid"];
+    // Puts it under a claim on another GPU, as it is where a job adopts orphans.
+    host.run(&format!("gpurun pick --only 0 --pid {keeper}")).succeeds();
+    assert_eq!(strays(&host), json!([[], []]));
+}

@@ -82,6 +82,7 @@ fn claim(claim: &Claim, user: &str, overview: &Overview<'_>) -> Value {
         "used_mib": shares().map(|share| share.used).max(),
         "held_mib": shares().map(|share| share.held).max(),
         "over_promise": shares().any(|share| share.is_over()),
+        "strayed_to": overview.strayed_to(claim.id).map(|gpu| &gpu.uuid).collect::<Vec<_>>(),
         "age_s": (overview.input.now - record.granted).as_secs(),
         "ends_in_s": record.until.map(|until| (until - overview.input.now).as_secs()),
         "keep_warm": record.keep_warm,

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::names::Names;
 use super::reason::{Explainer, UNSEEN};
 use crate::error::Result;
-use crate::gpu::{Gpu, Role};
+use crate::gpu::{Gpu, Process, Role};
 use crate::grant::Id;
+use crate::ledger::format::ClaimKind;
 use crate::ledger::{Claim, Waiter};
 use crate::policy::card::Card;
 use crate::policy::order::Order;
@@ -27,6 +28,8 @@ pub struct ProcessRow {
     pub role: Role,
     pub claim: Option<Id>,
     pub is_bare_context: bool,
+    /// The claims that it runs under and that lack this GPU, innermost first.
+    pub strayed_from: Vec<Id>,
 }
 
 pub struct ShareRow<'a> {
@@ -42,9 +45,7 @@ pub struct ShareRow<'a> {
 
 impl ShareRow<'_> {
     pub fn is_over(&self) -> bool {
-        self.used > self.promise
-            && !self.whole
-            && self.claim.record.kind != crate::ledger::format::ClaimKind::Reservation
+        self.used > self.promise && !self.whole && self.claim.record.kind != ClaimKind::Reservation
     }
 }
 
@@ -108,6 +109,30 @@ impl<'a> Overview<'a> {
             queue: waiters.into_iter().map(row).collect(),
         })
     }
+
+    /// The GPUs outside a claim that its job is on.
+    pub fn strayed_to(&self, claim: Id) -> impl Iterator<Item = &'a Gpu> {
+        let has_stray =
+            move |row: &&GpuRow<'_>| row.processes.iter().any(|process| process.strayed_from.contains(&claim));
+        self.gpus.iter().filter(has_stray).map(|row| row.gpu)
+    }
+}
+
+fn strayed_from(process: &Process, gpu: &Gpu, input: &PolicyInput<'_>) -> Vec<Id> {
+    let mut keepers = input.entries.claims.iter().flat_map(|claim| &claim.kept).filter_map(|kept| kept.keeper);
+    // These two work for others than the job that they happen to run under.
+    if process.role == Role::MpsServer || keepers.any(|keeper| keeper == process.pid) {
+        return Vec::new();
+    }
+    let owners = || input.owners.get(&process.pid).into_iter().flatten().filter_map(|&id| input.entries.claim(id));
+    let has_gpu = |claim: &Claim| claim.share_of(&gpu.uuid).is_some();
+    // One shell can have several picks side by side, and its processes may use any of them.
+    let is_covered = owners().any(has_gpu);
+    owners()
+        .take_while(|claim| !has_gpu(claim))
+        .filter(|claim| !(is_covered && claim.record.kind == ClaimKind::Pick))
+        .map(|claim| claim.id)
+        .collect()
 }
 
 fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> GpuRow<'a> {
@@ -122,6 +147,7 @@ fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> G
             role: listed.role,
             claim,
             is_bare_context: listed.role == Role::Compute && listed.used.is_some_and(|used| used <= BARE_CONTEXT),
+            strayed_from: strayed_from(listed, gpu, input),
         }
     });
     let claims = card.claims();

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::overview::{GpuRow, Overview, ProcessRow, ShareRow, WaiterRow};
-use crate::gpu::Role;
+use crate::gpu::{Gpu, Role};
 use crate::ledger::format::ClaimKind;
 use crate::text::{clip, escape, pad, plural};
 use crate::units::{Mib, Moment, format_duration};
@@ -64,7 +64,17 @@ fn age(span: Duration) -> String {
     format_duration(Duration::from_secs(span.as_secs()))
 }
 
-struct Layout {
+/// `GPU 1`, or `GPUs 1, 2`; `None` for none.
+fn listing<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Option<String> {
+    match &gpus.map(Gpu::label).collect_vec()[..] {
+        [] => None,
+        [one] => Some(format!("GPU {one}")),
+        several => Some(format!("GPUs {}", several.join(", "))),
+    }
+}
+
+struct Layout<'a> {
+    overview: &'a Overview<'a>,
     canvas: Canvas,
     now: Moment,
     label: usize,
@@ -74,8 +84,8 @@ struct Layout {
     name: usize,
 }
 
-impl Layout {
-    fn new(overview: &Overview<'_>, canvas: Canvas) -> Self {
+impl<'a> Layout<'a> {
+    fn new(overview: &'a Overview<'a>, canvas: Canvas) -> Self {
         let columns = canvas.size.map_or(100, |(columns, _)| columns);
         let processes = || overview.gpus.iter().flat_map(|row| &row.processes);
         let users = overview.claims.iter().map(|(_, user)| user).chain(overview.queue.iter().map(|row| &row.user));
@@ -90,6 +100,7 @@ impl Layout {
         let label = overview.gpus.iter().map(|row| row.gpu.label().len()).max().unwrap_or(1);
         let model = overview.gpus.iter().map(|row| model(row).width()).max().unwrap_or(0).min(columns / 4);
         Self {
+            overview,
             canvas,
             now: overview.input.now,
             label,
@@ -194,15 +205,20 @@ impl Layout {
                 (PROMISED, format!("{verb} {promise}"))
             },
         ];
-        self.continued(line, ", ", &notes.into_iter().flatten().join(", "))
+        let mut lines = self.continued(line, ", ", DIM, &notes.into_iter().flatten().join(", "));
+        if let Some(gpus) = listing(self.overview.strayed_to(share.claim.id)) {
+            let last = lines.pop().unwrap_or_default();
+            lines.extend(self.continued(last, ", ", ALARM, &format!("strayed to {gpus}")));
+        }
+        lines
     }
 
     /// `line` followed by `rest`, which moves to lines of its own where it does not fit.
-    fn continued(&self, mut line: Line, joint: &str, rest: &str) -> Vec<Line> {
+    fn continued(&self, mut line: Line, joint: &str, style: Style, rest: &str) -> Vec<Line> {
         const INDENT: &str = "      ";
         let columns = self.canvas.size.map_or(usize::MAX, |(columns, _)| columns);
         if line.iter().map(|(_, text)| text.width()).sum::<usize>() + joint.len() + rest.width() <= columns {
-            line.push((DIM, format!("{joint}{rest}")));
+            line.push((style, format!("{joint}{rest}")));
             return vec![line];
         }
         let room = columns.saturating_sub(INDENT.len());
@@ -210,24 +226,30 @@ impl Layout {
             if row.width() + word.width() < room { Ok(format!("{row} {word}")) } else { Err((row, word)) }
         };
         let rows = rest.split(' ').map(str::to_owned).coalesce(fill);
-        std::iter::once(line).chain(rows.map(|row| vec![(DIM, format!("{INDENT}{row}"))])).collect()
+        std::iter::once(line).chain(rows.map(|row| vec![(style, format!("{INDENT}{row}"))])).collect()
     }
 
     fn process(&self, process: &ProcessRow) -> Line {
         let name =
             format!("{}{}", if process.claim.is_some() { "└ " } else { "" }, process.name.as_deref().unwrap_or("?"));
+        let stray = process.strayed_from.first().map(|&claim| {
+            let has_claim = |row: &&GpuRow<'_>| row.shares.iter().any(|share| share.claim.id == claim);
+            let home = listing(self.overview.gpus.iter().filter(has_claim).map(|row| row.gpu));
+            format!("strayed from {}", home.as_deref().unwrap_or("its claim"))
+        });
         let notes = [
+            stray.as_deref(),
             match process.role {
                 Role::Graphics => Some("graphics"),
                 Role::MpsServer => Some("MPS server"),
-                Role::Compute => process.claim.is_none().then_some("no claim"),
+                Role::Compute => (process.claim.is_none() && stray.is_none()).then_some("no claim"),
             },
             process.is_bare_context.then_some("bare context"),
         ];
         vec![
             (PLAIN, self.who(process.user.as_deref().unwrap_or("?"), Some(process.pid), &name)),
             (PLAIN, format!(" {:>9}  ", process.used.map_or("?".to_owned(), |used| used.to_string()))),
-            (DIM, notes.into_iter().flatten().join(", ")),
+            (if stray.is_some() { ALARM } else { DIM }, notes.into_iter().flatten().join(", ")),
         ]
     }
 
@@ -261,7 +283,12 @@ impl Layout {
                 age(row.waited)
             );
             let is_repeated = self.canvas.size.is_some() && position > 0 && queue[position - 1].reason == row.reason;
-            lines.extend(self.continued(vec![(PLAIN, who)], "", if is_repeated { "likewise" } else { &row.reason }));
+            lines.extend(self.continued(
+                vec![(PLAIN, who)],
+                "",
+                DIM,
+                if is_repeated { "likewise" } else { &row.reason },
+            ));
         }
         lines
     }
