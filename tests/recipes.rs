@@ -16,8 +16,8 @@ fn run(host: &Host, wrapper: &str, example: &str) -> String {
 }
 
 #[test]
-fn torchrun_gets_as_many_ranks_as_gpus() {
-    assert_eq!(run(&host(), "", "torchrun.sh train.py"), "ran --nproc-per-node 2 train.py\nsees 0 1.\n");
+fn torchrun_gets_as_many_ranks_as_gpus_and_a_port_of_its_own() {
+    assert_eq!(run(&host(), "", "torchrun.sh train.py"), "ran --standalone --nproc-per-node 2 train.py\nsees 0 1.\n");
 }
 
 #[test]
