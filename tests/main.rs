@@ -24,3 +24,4 @@ mod transparency;
 mod turns;
 mod versions;
 mod waiting;
+mod warnings;

@@ -2,11 +2,13 @@
 
 mod command;
 mod limit;
+mod warnings;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
 
 use self::command::Command;
+use self::warnings::Warnings;
 use super::environment::Variables;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
@@ -32,8 +34,9 @@ impl Launch {
         let command = Command::check(&self.command)?;
         let signals = Signals::block()?;
         let reporter = Reporter::new(self.options.verbosity);
-        if command.name() == "srun" {
-            reporter.warn("srun overwrites CUDA_VISIBLE_DEVICES, so its tasks may not get the GPU chosen here; write `srun gpurun …`");
+        let warnings = Warnings::about(&self.command, &self.options);
+        if let Some(warning) = &warnings.before_wait {
+            reporter.warn(warning);
         }
         let spec = ClaimSpec {
             hold: self.hold,
@@ -42,7 +45,12 @@ impl Launch {
         };
         // Lives until the exec, and is given back if that fails.
         let _claim = match wait::until_granted(&spec, reader, &signals, &reporter) {
-            Ok(granted) => Some(self.prepare(granted, &signals, &reporter)?),
+            Ok(granted) => {
+                if let Some(warning) = warnings.once_granted(granted.record.gpus.len()) {
+                    reporter.warn(&warning);
+                }
+                Some(self.prepare(granted, &signals, &reporter)?)
+            }
             Err(error) if self.fallback_cpu && matches!(error.kind, ErrorKind::NoGpu | ErrorKind::GaveUp) => {
                 reporter.say_always(&format!("running without a GPU: {}", error.message));
                 Variables::without_gpu().export();
