@@ -16,7 +16,7 @@ const HUGE_PAGE: usize = 2 << 20;
 /// What one thread faults in.
 const PART: usize = 2 * HUGE_PAGE;
 /// Larger tables are not the ones that were measured, and may never be used.
-const MOST_PARTS: usize = 5;
+const MOST_PARTS: usize = 4;
 
 /// A failure here shows again when NVML is opened, and is reported there.
 pub fn nvml() {
@@ -33,10 +33,13 @@ pub fn nvml() {
     }
     // SAFETY: the range is mapped, and the advice changes no content.
     unsafe { libc::madvise(aligned as *mut c_void, tables.end - aligned, libc::MADV_HUGEPAGE) };
-    let parts = (aligned..tables.end).step_by(PART).map(|start| start..(start + PART).min(tables.end));
-    for part in std::iter::once(tables.start..aligned).chain(parts).take(MOST_PARTS) {
-        let _ = std::thread::Builder::new().spawn(|| fault_in(part));
-    }
+    // One thread starts the others, so that this one can get on with NVML.
+    let _ = std::thread::Builder::new().spawn(move || {
+        for start in (aligned..tables.end).step_by(PART).take(MOST_PARTS) {
+            let _ = std::thread::Builder::new().spawn(move || fault_in(start..(start + PART).min(tables.end)));
+        }
+        fault_in(tables.start..aligned);
+    });
 }
 
 /// `MADV_POPULATE_WRITE` would do it too, but holds a lock that the loading of libcuda needs.
