@@ -34,18 +34,29 @@ extern "C" fn main(argc: c_int, argv: *const *mut c_char) -> c_int {
     // SAFETY: these are the arguments of C's `main`.
     unsafe { sys::startup::begin(argc, argv) };
     // A panic must not cross into C, and must not look like the command's own status.
-    std::panic::catch_unwind(run).unwrap_or(125)
+    std::panic::catch_unwind(run).unwrap_or_else(|_| fail(125))
 }
 
 fn run() -> i32 {
     // By now everything that was claimed, held or queued has been given back.
     dispatch().unwrap_or_else(|error| {
-        match error.kind {
-            ErrorKind::Signal(signal) => sys::signals::die_by(signal),
-            _ => view::reporter::report(&error),
+        if let ErrorKind::Signal(signal) = error.kind {
+            fail(error.status());
+            sys::signals::die_by(signal);
+            return error.status();
         }
-        error.status()
+        view::reporter::report(&error);
+        fail(error.status())
     })
+}
+
+/// Passes `status` on to an `eval` of our output, which would succeed if there were none.
+fn fail(status: i32) -> i32 {
+    if cli::is_for_eval(&std::env::args_os().collect::<Vec<_>>()) {
+        // In a subshell, since a bare `exit` would close an interactive shell.
+        let _ = view::print(&format!("(exit {status})\n"));
+    }
+    status
 }
 
 fn dispatch() -> Result<i32> {

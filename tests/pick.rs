@@ -1,5 +1,7 @@
 //! `gpurun pick` claims for those who cannot be wrapped.
 
+use nix::sys::signal::Signal;
+
 use crate::support::{Host, can_unshare, skip, until};
 
 #[test]
@@ -47,4 +49,19 @@ fn it_claims_nothing_for_a_process_that_is_gone_or_a_reader_that_is() {
     host.run("gpurun pick --pid $(sh -c 'echo $$')").fails(125, "there is no process");
     host.run("gpurun pick >/dev/full").fails(125, "cannot write to stdout");
     assert_eq!(host.available(), [24096]);
+}
+
+#[test]
+fn eval_of_a_failed_export_fails_and_leaves_the_shell_running() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _job = host.launch("").until_running();
+    let outcome = host.run(r#"bash -ec 'eval "$(gpurun pick --no-wait --export)"; echo went on'"#);
+    assert_eq!(outcome.fails(124, "claimed").stdout, "");
+    for options in ["--export -m 1T", "-m much --export", "--export --nonsense", "--export=yes"] {
+        host.run(&format!(r#"eval "$(gpurun pick {options})"; echo status $?"#)).succeeds().prints("status 125\n");
+    }
+    let waiter = host.start("gpurun pick --export").until_queued();
+    waiter.signal(Signal::SIGTERM);
+    let outcome = waiter.finish();
+    assert_eq!((outcome.code, outcome.stdout.as_str()), (-15, "(exit 143)\n"));
 }

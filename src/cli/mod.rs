@@ -43,6 +43,12 @@ pub fn looks_like_launch(arguments: &[OsString]) -> bool {
     !Word::has_subcommand(word) && !["", "-h", "--help", "-V", "--version"].contains(&word)
 }
 
+/// Whether this is `pick --export`. Told without parsing, so that it holds for bad usage too.
+pub fn is_for_eval(arguments: &[OsString]) -> bool {
+    let is_export = |word: &OsString| word.to_string_lossy().split('=').next() == Some("--export");
+    first_word(arguments) == "pick" && arguments.iter().any(is_export)
+}
+
 pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
     let parsed = match Word::has_subcommand(first_word(&arguments)) {
         true => SubcommandFlags::try_parse_from(arguments).map(|flags| subcommand(flags.word)),
