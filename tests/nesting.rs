@@ -85,3 +85,23 @@ fn another_users_claim_in_the_environment_is_ignored() {
     let claim = host.status()["claims"][0]["id"].as_str().unwrap().to_owned();
     assert_eq!(host.chosen_under(&format!("GPURUN_CLAIM={claim}"), "-m 1G"), None);
 }
+
+#[test]
+fn a_step_that_has_lost_the_variable_still_draws_on_its_ancestor() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.run("gpurun sh -c 'env -u GPURUN_CLAIM gpurun --no-wait true; exit $?'").succeeds();
+    host.run("gpurun -m 5G env GPURUN_CLAIM=0123456789abcdef gpurun --no-wait printenv GPURUN_MEMORY_MIB")
+        .prints("5120\n");
+    host.run("gpurun sh -c 'gpurun env GPURUN_CLAIM=$GPURUN_CLAIM gpurun --no-wait true; exit $?'").succeeds();
+    host.run("gpurun pick --pid $$ && gpurun --no-wait true; exit $?").succeeds();
+}
+
+#[test]
+fn without_the_variable_a_larger_step_gets_what_its_ancestor_leaves_or_fails_at_once() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.run("gpurun -m 5G env -u GPURUN_CLAIM gpurun -m 15G gpusim job devices").prints("sees 0.");
+    host.run("gpurun -m 5G env -u GPURUN_CLAIM gpurun -m 20G true").fails(125, "can never cover 20 GiB");
+    host.run("gpurun -m 5G env -u GPURUN_CLAIM -u CUDA_VISIBLE_DEVICES gpurun -m 20G gpusim job devices")
+        .prints("sees 1.");
+    host.run("gpurun env -u GPURUN_CLAIM -u CUDA_VISIBLE_DEVICES gpurun -n 2 true").fails(125, "can ever be had");
+}

@@ -3,6 +3,7 @@
 pub mod card;
 mod choose;
 pub mod deference;
+pub mod enclosing;
 pub mod fit;
 mod input;
 pub mod never;

@@ -10,7 +10,7 @@ use crate::text::{escape, plural};
 
 /// `bars` says for each GPU why it is out of bounds, if it is.
 pub fn explain(never: &Never, snapshot: &Snapshot, bars: &[Option<String>], is_nested: bool) -> Error {
-    let outside_hint = "ask for more in the outer gpurun, or unset GPURUN_CLAIM and CUDA_VISIBLE_DEVICES to queue for a claim of its own";
+    let outside_hint = "ask for more in the outer gpurun, or unset GPURUN_CLAIM and CUDA_VISIBLE_DEVICES to queue for what the outer one leaves";
     match never {
         Never::TooFew { present, needed } => {
             let barred =

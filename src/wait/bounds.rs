@@ -1,7 +1,7 @@
 //! Which GPUs this launch may use, and whether they can ever be enough.
 
 use super::context::Context;
-use super::delay::{Attempt, Delay};
+use super::delay::{Attempt, Delay, Interruption};
 use super::spec::ClaimSpec;
 use crate::error::{Error, Result};
 use crate::gpu::visible::{self, VisibleGpus};
@@ -10,8 +10,10 @@ use crate::grant::{CLAIM, Id, Uuid};
 use crate::keeper::probe;
 use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
+use crate::policy::enclosing;
 use crate::policy::never::{self, Never};
 use crate::request::Ids;
+use crate::sys::process::lineage;
 use crate::sys::startup::variable;
 use crate::sys::user::our_uid;
 use crate::view;
@@ -20,6 +22,8 @@ pub struct Bounds {
     /// Why each GPU is out of bounds, if it is.
     pub bars: Vec<Option<String>>,
     pub allowed: Vec<Uuid>,
+    /// The claim that we draw on.
+    pub parent: Option<Id>,
 }
 
 impl Bounds {
@@ -27,31 +31,77 @@ impl Bounds {
     pub fn check(
         spec: &ClaimSpec<'_>,
         visible: &VisibleGpus,
-        parent: Option<&Claim>,
+        enclosing: &Enclosing<'_>,
         snapshot: &Snapshot,
         has_waited: bool,
     ) -> Attempt<Self> {
-        let bars: Vec<Option<String>> = snapshot.gpus.iter().map(|gpu| bar(spec, visible, parent, gpu)).collect();
-        let allowed: Vec<Uuid> =
-            snapshot.gpus.iter().zip(&bars).filter(|(_, bar)| bar.is_none()).map(|(gpu, _)| gpu.uuid.clone()).collect();
-        if let Err(never) = never::check(&spec.options.request, &allowed, parent, snapshot) {
-            let error = view::never::explain(&never, snapshot, &bars, parent.is_some());
+        let (request, parent) = (&spec.options.request, enclosing.parent);
+        let mut bounds = Self::barring(snapshot, parent, |gpu| bar(spec, visible, parent, gpu));
+        if let Err(never) = never::check(request, &bounds.allowed, parent, snapshot) {
+            let error = view::never::explain(&never, snapshot, &bounds.bars, parent.is_some());
             let is_unreadable = snapshot.gpus.iter().any(|gpu| matches!(gpu.fault, Some(Fault::Unreadable(_))));
             let may_pass = is_unreadable || (has_waited && !matches!(never, Never::TooLarge { .. }));
-            return Err(if may_pass { Delay::Passing(error).into() } else { error.into() });
+            bounds = Self::beside(spec, visible, enclosing, snapshot).ok_or_else(|| -> Interruption {
+                if may_pass { Delay::Passing(error).into() } else { error.into() }
+            })?;
         }
-        check_options(spec, &allowed, snapshot)?;
-        Ok(Self { bars, allowed })
+        check_options(spec, &bounds.allowed, snapshot)?;
+        Ok(bounds)
+    }
+
+    /// For a claim of our own, where the variable does not bind us to an ancestor's and they leave room for one.
+    fn beside(
+        spec: &ClaimSpec<'_>,
+        visible: &VisibleGpus,
+        enclosing: &Enclosing<'_>,
+        snapshot: &Snapshot,
+    ) -> Option<Self> {
+        let request = &spec.options.request;
+        let is_taken = |gpu: &Gpu| !enclosing::leaves_room(&enclosing.ancestors, request, gpu);
+        let bounds = Self::barring(snapshot, None, |gpu| {
+            bar(spec, visible, None, gpu).or_else(|| is_taken(gpu).then(|| "taken by the enclosing job".to_owned()))
+        });
+        (!enclosing.is_named && never::check(request, &bounds.allowed, None, snapshot).is_ok()).then_some(bounds)
+    }
+
+    fn barring(snapshot: &Snapshot, parent: Option<&Claim>, bar: impl Fn(&Gpu) -> Option<String>) -> Self {
+        let bars: Vec<Option<String>> = snapshot.gpus.iter().map(bar).collect();
+        let allowed =
+            snapshot.gpus.iter().zip(&bars).filter(|(_, bar)| bar.is_none()).map(|(gpu, _)| gpu.uuid.clone()).collect();
+        Self { bars, allowed, parent: parent.map(|parent| parent.id) }
     }
 }
 
-/// The claim that we draw on. tmux and sbatch copy environments, so the variable alone proves nothing.
-pub fn parent(claims: &[Claim]) -> Option<&Claim> {
-    let id: Id = variable(CLAIM)?.parse().ok()?;
-    let claim = claims.iter().find(|claim| claim.id == id)?;
-    let is_same_job = slurm::job().is_none_or(|job| claim.record.slurm_job == Some(job));
-    let can_lend = matches!(claim.record.kind, ClaimKind::Job | ClaimKind::Pick);
-    (claim.user == our_uid() && is_same_job && can_lend).then_some(claim)
+/// The claims that this launch runs under.
+pub struct Enclosing<'a> {
+    /// The one to draw on.
+    pub parent: Option<&'a Claim>,
+    /// The environment names it, or a claim that it is part of.
+    is_named: bool,
+    /// Those that last as long as one of our ancestors, innermost first.
+    ancestors: Vec<&'a Claim>,
+}
+
+impl<'a> Enclosing<'a> {
+    pub fn find(claims: &'a [Claim]) -> Self {
+        // tmux and sbatch copy environments, so the variable alone proves nothing.
+        let can_lend = |claim: &&Claim| {
+            claim.user == our_uid()
+                && matches!(claim.record.kind, ClaimKind::Job | ClaimKind::Pick)
+                && slurm::job().is_none_or(|job| claim.record.slurm_job == Some(job))
+        };
+        let lenders: Vec<&Claim> = claims.iter().filter(can_lend).collect();
+        if lenders.is_empty() {
+            return Self { parent: None, is_named: false, ancestors: Vec::new() };
+        }
+        let lender = |id: Id| lenders.iter().copied().find(|claim| claim.id == id);
+        let named = variable(CLAIM).and_then(|id| lender(id.parse().ok()?));
+        // A nested gpurun that was exec'd shares its parent's PID, and is the younger claim.
+        let held_by = |pid: u32| lenders.iter().rev().copied().filter(move |claim| claim.pid == Some(pid));
+        let ancestors: Vec<&Claim> = lineage(std::process::id()).flat_map(held_by).collect();
+        let is_in_named = |claim: &&Claim| named.is_none_or(|named| enclosing::is_within(claim, named.id, claims));
+        Self { parent: ancestors.iter().copied().find(is_in_named).or(named), is_named: named.is_some(), ancestors }
+    }
 }
 
 /// The limits that this launch inherits.

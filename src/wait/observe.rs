@@ -1,6 +1,6 @@
 //! Reads the ledger and the driver.
 
-use super::bounds::{self, Bounds};
+use super::bounds::{self, Bounds, Enclosing};
 use super::context::Context;
 use super::delay::{Attempt, Delay};
 use super::driver::DriverLink;
@@ -47,13 +47,14 @@ impl<'a> Observer<'a> {
             entries = Entries { claims: entries.claims, ..ledger.entries()? };
         }
 
-        let parent = bounds::parent(&entries.claims);
+        let enclosing = Enclosing::find(&entries.claims);
         let visible = match &mut self.visible {
             Some(visible) => visible,
-            empty => empty.insert(bounds::inherited(cx, &snapshot, parent.is_some())?),
+            empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
-        let Bounds { bars, allowed } = Bounds::check(cx.spec, visible, parent, &snapshot, entry.has_waited())?;
-        entry.ask_for(&snapshot, allowed, parent.map(|parent| parent.id), has_gathered);
+        let Bounds { bars, allowed, parent } =
+            Bounds::check(cx.spec, visible, &enclosing, &snapshot, entry.has_waited())?;
+        entry.ask_for(&snapshot, allowed, parent, has_gathered);
         let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));
         let records = CachedRecords::new(ledger.clone());
         Ok(Look { us, ledger, entries, records, snapshot, has_load, began, taken, owners, bars, plan: Plan::default() })
