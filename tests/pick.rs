@@ -65,3 +65,32 @@ fn eval_of_a_failed_export_fails_and_leaves_the_shell_running() {
     let outcome = waiter.finish();
     assert_eq!((outcome.code, outcome.stdout.as_str()), (-15, "(exit 143)\n"));
 }
+
+/// Defines `pick`, which exports a pick and prints the GPUs that it gave.
+const PICK: &str =
+    r#"set -e; pick() { eval "$(gpurun pick --no-wait --export "$@")"; printf '%s ' $CUDA_VISIBLE_DEVICES; }"#;
+
+#[test]
+fn each_export_in_a_shell_gets_its_own_gpu_within_the_first_mask() {
+    let host = Host::with_gpus(["24G"; 4]).instant();
+    let outcome = host.run(&format!("{PICK}; export CUDA_VISIBLE_DEVICES=1,2; pick; pick; pick"));
+    assert_eq!(outcome.fails(124, "claimed").stdout, "1 2 ");
+    assert_eq!(host.run(&format!("{PICK}; pick -m 60%; pick -m 60%")).succeeds().stdout, "0 3 ");
+}
+
+#[test]
+fn exports_stay_inside_an_enclosing_job_and_a_mask_that_was_set_since() {
+    let host = Host::with_gpus(["24G"; 4]).instant();
+    host.script("picks", &format!("#!/bin/sh\n{PICK}; pick; pick; pick"));
+    assert_eq!(host.run("gpurun -n 2 --only 0,1 ./picks").fails(124, "claimed").stdout, "0 1 ");
+    let outcome = host.run(&format!("{PICK}; pick -m 1G --only 2; CUDA_VISIBLE_DEVICES=3; pick -m 1G; pick -m 1G"));
+    assert_eq!(outcome.succeeds().stdout, "2 3 3 ");
+}
+
+#[test]
+fn a_pick_for_less_draws_on_the_exported_one() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    assert_eq!(host.run(&format!("{PICK}; pick -m 20G; pick -m 8G; pick -m 8G")).succeeds().stdout, "0 0 0 ");
+    assert_eq!(host.available(), [24096 - 20480, 24096, 24096]);
+    assert_eq!(host.run(&format!("{PICK}; pick -n 2; pick; pick")).succeeds().stdout, "1,2 1 2 ");
+}

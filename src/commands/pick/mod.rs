@@ -1,9 +1,12 @@
 //! `gpurun pick`: a claim for a notebook or script that cannot be wrapped.
 
+mod exports;
+
 use std::time::Duration;
 
 use itertools::Itertools;
 
+use self::exports::Exports;
 use super::environment::Variables;
 use crate::error::Result;
 use crate::gpu::visible::MASK;
@@ -32,14 +35,18 @@ impl Pick {
         let holder = self.pid.map(Identity::of);
         let signals = Signals::handle()?;
         let reporter = Reporter::new(self.options.verbosity);
+        let exports = Exports::unwind(&self.options.request);
         let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
         let span = holder.is_none().then_some(self.span);
         let spec =
             ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
         let granted = wait::until_granted(&spec, None, &signals, &reporter)?;
 
-        let variables =
+        let mut variables =
             wait::patiently(&signals, &reporter, || Variables::for_grant(&granted, self.ids, self.export, &signals))?;
+        if self.export {
+            exports.record(&granted, &mut variables);
+        }
         if self.ids == Ids::Index && !self.export && !granted.snapshot.is_one_model() {
             reporter.warn("on mixed cards these indices are right only with CUDA_DEVICE_ORDER=PCI_BUS_ID");
         }
