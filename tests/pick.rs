@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Host, can_unshare, skip, until};
+use crate::support::{ALICE, Host, Job, can_unshare, is_root, skip, until};
 
 #[test]
 fn it_prints_the_ids_and_keeps_the_claim_for_a_while() {
@@ -93,4 +93,79 @@ fn a_pick_for_less_draws_on_the_exported_one() {
     assert_eq!(host.run(&format!("{PICK}; pick -m 20G; pick -m 8G; pick -m 8G")).succeeds().stdout, "0 0 0 ");
     assert_eq!(host.available(), [24096 - 20480, 24096, 24096]);
     assert_eq!(host.run(&format!("{PICK}; pick -n 2; pick; pick")).succeeds().stdout, "1,2 1 2 ");
+}
+
+/// A process that does `steps` on GPU 0, and has no claim.
+fn notebook(host: &Host, steps: &str) -> Job {
+    host.start(&format!("CUDA_VISIBLE_DEVICES=0 gpusim job {steps} wait")).until_running()
+}
+
+fn pick_for(process: &Job, options: &str) -> String {
+    format!("gpurun pick --pid {} {options}", process.pid())
+}
+
+#[test]
+fn a_pick_for_the_same_process_replaces_the_earlier_one() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let process = notebook(&host, "say=running");
+    for (options, left) in [("-m 15G", 8736), ("-m 15G", 8736), ("", 0), ("", 0), ("-m 5G", 18976), ("-m 20G", 3616)] {
+        assert_eq!(host.run(&pick_for(&process, &format!("--no-wait {options}"))).succeeds().stdout, "0\n");
+        assert_eq!((host.claim_files().len(), host.available()), (1, vec![left, 24096]));
+    }
+    until("one helper is left", || host.helpers("gpurun-pick").len() == 1);
+    assert_eq!(host.run(&pick_for(&process, "-m 5G --only 1")).succeeds().stdout, "1\n");
+    assert_eq!(host.available(), [24096, 18976]);
+    assert_eq!(host.run(&pick_for(&process, "-m 5G -n 2")).succeeds().stdout, "0,1\n");
+    host.run(&pick_for(&process, "-m 5G -n 2 >/dev/full")).fails(125, "cannot write");
+    assert_eq!(host.available(), [18976; 2]);
+}
+
+#[test]
+fn a_pick_that_grows_waits_on_its_gpu_while_the_earlier_one_stands() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let process = notebook(&host, "say=running");
+    host.run(&pick_for(&process, "-m 10G")).succeeds();
+    let neighbour = host.launch("-m 10G --only 0").until_running();
+    host.run(&pick_for(&process, "-m 20G --no-wait")).fails(124, "of 20 GiB available");
+    let _watcher = host.launch("-n 2").until_queued();
+    let growing = host.start(&pick_for(&process, "-m 20G")).until_queued();
+    assert_eq!(host.available(), [24096 - 20480, 24096]);
+    neighbour.finish();
+    assert_eq!(growing.finish().succeeds().stdout, "0\n");
+    assert_eq!((host.claim_files().len(), host.available()), (1, vec![24096 - 20480, 24096]));
+}
+
+#[test]
+fn the_same_pick_again_is_granted_on_a_card_that_is_overbooked_or_closed() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let (process, first) = (notebook(&host, "say=running"), host.launch("-m 5G").until_running());
+    let _large = host.launch("-m 20G").until_queued();
+    host.run(&pick_for(&process, "-m 10G")).succeeds();
+    first.finish();
+    assert_eq!(host.chosen("-m 1G"), None);
+    host.run(&pick_for(&process, "-m 12G --no-wait")).succeeds();
+    let _stranger = host.stranger(0, "use=20G");
+    host.run(&pick_for(&process, "-m 12G --no-wait")).succeeds();
+}
+
+#[test]
+fn a_shell_that_resizes_its_export_keeps_its_claim_and_its_steps() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let step = "mkfifo up; gpurun -m 4G sh -c 'echo >up; exec sleep 600' & read x <up";
+    let script =
+        format!("{PICK}; pick -m 15G --pid $$; was=$GPURUN_CLAIM; {step}; pick -m 22G --pid $$; pick -m 6G --pid $$");
+    let _shell =
+        host.spawn(host.shell(&format!("{script}; [ $was = $GPURUN_CLAIM ]; echo running; read x"))).until_running();
+    assert_eq!((host.claim_files().len(), host.available()), (2, vec![24096 - 6144]));
+}
+
+#[test]
+fn another_users_pick_for_the_same_process_is_not_replaced() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"]).instant().shared();
+    let process = notebook(&host, "say=running");
+    host.start_as(ALICE, &pick_for(&process, "-m 15G")).finish().succeeds();
+    host.run(&pick_for(&process, "-m 15G --no-wait")).fails(124, "of 15 GiB available");
 }

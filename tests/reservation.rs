@@ -146,3 +146,14 @@ fn nobody_elses_job_takes_it_over_and_their_waiting_does_not_keep_the_owner_out(
     hold.kill();
     other.until_running();
 }
+
+#[test]
+fn a_pick_that_grows_is_given_more_of_it() {
+    let host = patient_host(["24G"]);
+    let _hold = reserve(&host, "-m 20G");
+    let process = host.start("gpusim job wait use=4G say=running wait");
+    host.run(&format!("gpurun pick -m 4G --pid {}", process.pid())).succeeds();
+    let process = process.proceed().until_running();
+    host.run(&format!("gpurun pick -m 16G --pid {}", process.pid())).succeeds();
+    host.until_free(0, |free| free >= ALL - 8192 - 8);
+}

@@ -83,8 +83,11 @@ impl Reservation {
         });
         self.picks.retain(|&pick| jobs.iter().any(|job| job.claim == pick));
         for (claim, share) in borrowers() {
-            if jobs.iter().all(|job| job.claim != claim.id) {
-                let takes = if share.whole { memory.amount } else { share.mib };
+            let takes = if share.whole { memory.amount } else { share.mib };
+            if let Some(job) = jobs.iter_mut().find(|job| job.claim == claim.id) {
+                // A repeated pick may have another size.
+                job.takes = takes;
+            } else {
                 jobs.push(AwaitedJob::new(
                     claim.id,
                     claim.pid,

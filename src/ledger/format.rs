@@ -95,6 +95,9 @@ pub struct WaiterRecord {
     pub allowed: Vec<Uuid>,
     /// The claim that it draws on.
     pub parent: Option<Id>,
+    /// The pick that it replaces once it is granted. 0.1.1 takes it for a request on top of that claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<Id>,
     /// The GPUs that it has closed to later requests, in its own view.
     pub closes: Vec<Uuid>,
     /// How long `--stable-for` and `--interval` may keep it from taking its turn. 0.1.1 does not say.

@@ -212,7 +212,7 @@ pub struct Transaction<'a> {
 }
 
 impl Transaction<'_> {
-    /// Replaces what `id` has gathered. `None` if the folder was deleted meanwhile.
+    /// Replaces what `id` has gathered or picked. `None` if the folder was deleted meanwhile.
     pub fn claim(&self, id: Id, record: &ClaimRecord) -> Result<Option<OwnedRecord>> {
         let top = &self.ledger.top;
         Ok(OwnedRecord::publish(top, top, claim_file(id), record)?.filter(OwnedRecord::is_filed))

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use nix::sys::time::TimeSpec;
 use serde::Serialize;
 
 use super::folder::{CAREFULLY, Folder, leads_to, unmasked};
+use super::format::claim_id;
 use super::locked;
 use crate::error::Result;
 use crate::grant::Id;
@@ -27,6 +29,23 @@ pub struct OwnedRecord {
     file: Arc<File>,
     folder: Folder,
     name: String,
+    outlasts_us: bool,
+}
+
+/// Tells, without opening it, whether a record is still the one under its name.
+pub struct Filing {
+    path: PathBuf,
+    inode: Option<u64>,
+}
+
+impl Filing {
+    /// Where that cannot be told, it is.
+    pub fn is_current(&self) -> bool {
+        match self.path.symlink_metadata() {
+            Ok(found) => self.inode.is_none_or(|inode| inode == found.ino()),
+            Err(cause) => cause.kind() != std::io::ErrorKind::NotFound,
+        }
+    }
 }
 
 impl OwnedRecord {
@@ -49,7 +68,7 @@ impl OwnedRecord {
         };
         match write() {
             Ok(file) => {
-                let owned = Self { file: Arc::new(file), folder: folder.clone(), name };
+                let owned = Self { file: Arc::new(file), folder: folder.clone(), name, outlasts_us: false };
                 locked::register(owned.path(), &owned.file);
                 Ok(Some(owned))
             }
@@ -79,14 +98,23 @@ impl OwnedRecord {
     }
 
     /// Leaves the record in the ledger when this process ends.
-    pub fn persist(self) {
-        std::mem::forget(self);
+    pub fn persist(&mut self) {
+        self.outlasts_us = true;
+    }
+
+    pub fn filing(&self) -> Filing {
+        Filing { path: self.path(), inode: self.file.metadata().ok().map(|file| file.ino()) }
+    }
+
+    /// `None` for a record that is no claim.
+    pub fn claim_id(&self) -> Option<Id> {
+        claim_id(&self.name)
     }
 }
 
 impl Drop for OwnedRecord {
     fn drop(&mut self) {
-        if self.is_filed() {
+        if !self.outlasts_us && self.is_filed() {
             self.folder.remove(&self.name);
         }
     }

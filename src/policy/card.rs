@@ -179,6 +179,25 @@ impl<'a> Card<'a> {
         self.add_up();
     }
 
+    /// Never lowers a promise: a plan may not count on memory that has yet to be given back.
+    pub fn grow(&mut self, claim: usize, promise: Mib, whole: bool) {
+        let claim = &mut self.claims[claim];
+        (claim.promise, claim.whole) = (claim.promise.max(promise), claim.whole || whole);
+        self.add_up();
+    }
+
+    /// The card without a claim and its steps, whose memory the claim that replaces it will cover.
+    pub fn vacated(&self, claim: usize) -> Self {
+        let mut family = vec![claim];
+        for step in claim + 1..self.claims.len() {
+            if self.parent(step).is_some_and(|parent| family.contains(&parent)) {
+                family.push(step);
+            }
+        }
+        let leaves = |claim: &CardClaim| family.iter().any(|&member| self.claims[member].id == claim.id);
+        self.without(leaves).unwrap_or_else(|| self.clone())
+    }
+
     /// The card as it would be had these claims ended; `None` if there are none such.
     pub fn without(&self, leaves: impl Fn(&CardClaim) -> bool) -> Option<Self> {
         self.claims.iter().any(&leaves).then(|| {

@@ -18,7 +18,7 @@ pub struct Candidate {
     /// Position in the snapshot.
     pub gpu: usize,
     pub offer: Offer,
-    /// The requester has gathered it already.
+    /// The requester has gathered or picked it already.
     pub is_gathered: bool,
 }
 

@@ -59,7 +59,7 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
     if let Some(owner) = rivals().find(|&t| claims[t].whole) {
         return Err(Obstacle::Claimed(claims[owner].who));
     }
-    let whole = requester.request.wants_idle() || card.gpu.is_single_process;
+    let whole = wants_whole(card, requester.request);
     let unidle = match largest_rival {
         Some(rival) => Some(Obstacle::Claimed(claims[rival].who)),
         None if is_nested => None,
@@ -71,7 +71,7 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
 
     let unspent = source.map_or(Mib::ZERO, |source| card.unspent(source));
     let room = card.room(unspent);
-    let needed = requester.request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total));
+    let needed = needed(card, requester.request);
     let is_bare = claims.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
     let available = match source {
         None if is_bare => room.max(needed.min(card.gpu.capacity())),
@@ -112,6 +112,26 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
         parent: source.map(|source| claims[source].id),
         is_reserved: reservation.is_some_and(|reservation| reservation.whole || (!whole && needed <= unspent)),
     })
+}
+
+/// For a pick that replaces the claim at position `earlier`. It can have again what that has, whatever else is on the card.
+pub fn offer_again(card: &Card<'_>, earlier: usize, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
+    let CardClaim { promise, whole: was_whole, parent, .. } = card.claims()[earlier];
+    let (needed, whole) = (needed(card, requester.request), wants_whole(card, requester.request));
+    let is_covered = card.gpu.fault.is_none() && needed <= promise && (was_whole || !whole);
+    match offer(&card.vacated(earlier), requester, now) {
+        Ok(offer) if !is_covered || offer.available >= promise => Ok(offer),
+        _ if is_covered => Ok(Offer { available: promise, needed, is_idle: false, whole, parent, is_reserved: false }),
+        refusal => refusal,
+    }
+}
+
+fn needed(card: &Card<'_>, request: &Request) -> Mib {
+    request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total))
+}
+
+fn wants_whole(card: &Card<'_>, request: &Request) -> bool {
+    request.wants_idle() || card.gpu.is_single_process
 }
 
 fn own_reservation(card: &Card<'_>, requester: Requester<'_>) -> Option<usize> {

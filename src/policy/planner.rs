@@ -153,8 +153,9 @@ impl<'a> Planner<'a> {
         for &gpu in &case.contender.allowed {
             let without_gathered = self.cards[gpu].without(|claim| claim.id == case.id);
             let found = self.consider(case, gpu, without_gathered.as_ref().unwrap_or(&self.cards[gpu]));
-            candidates
-                .extend(found.map(|candidate| Candidate { is_gathered: without_gathered.is_some(), ..candidate }));
+            let is_gathered =
+                without_gathered.is_some() || replaced(&case.contender.waiter, &self.cards[gpu]).is_some();
+            candidates.extend(found.map(|candidate| Candidate { is_gathered, ..candidate }));
             each.push((gpu, found.err()));
         }
         choose::rank(&mut candidates, case.requester.request, self.input.snapshot);
@@ -162,6 +163,11 @@ impl<'a> Planner<'a> {
     }
 
     fn consider(&self, case: &Case<'_>, gpu: usize, card: &Card<'_>) -> Result<Candidate, Obstacle> {
+        // No closure binds it: whoever closed the GPU may be waiting for the very process that it is for.
+        if let Some(earlier) = replaced(&case.contender.waiter, card) {
+            let offer = fit::offer_again(card, earlier, case.requester, self.now)?;
+            return Ok(Candidate { gpu, offer, is_gathered: false });
+        }
         let mut offer = fit::offer(card, case.requester, self.now)?;
         match self.closures.get(&(gpu, case.requester.parent)) {
             Some(&by) if !offer.is_reserved => return Err(Obstacle::Closed(Who::Waiter(by))),
@@ -191,7 +197,8 @@ impl<'a> Planner<'a> {
         if starts {
             return (Decision::Start { placements: placements.clone(), reason }, placements);
         }
-        let gathered: Vec<Candidate> = chosen.into_iter().filter(|candidate| candidate.is_gathered).collect();
+        let gathered: Vec<Candidate> =
+            chosen.into_iter().filter(|candidate| request.gather && candidate.is_gathered).collect();
         let gathers = choose::promise(&gathered, request, snapshot);
         (Decision::Wait { reason, closes: Vec::new(), gathers, is_settling: true }, placements)
     }
@@ -199,6 +206,10 @@ impl<'a> Planner<'a> {
     fn admit(&mut self, waiter: &Waiter, place: Place, placements: &[Placement], kind: ClaimKind) {
         for placement in placements {
             let card = &mut self.cards[placement.gpu];
+            if let Some(earlier) = replaced(waiter, card) {
+                card.grow(earlier, placement.mib, placement.whole);
+                continue;
+            }
             // What it has gathered stays taken until it has really given some back.
             let gathered = card.position(waiter.ticket.id).map_or(Mib::ZERO, |claim| card.commitment(claim));
             if let Some(without_gathered) = card.without(|claim| claim.id == waiter.ticket.id) {
@@ -265,4 +276,9 @@ impl<'a> Planner<'a> {
         }
         choose::promise(&candidates, case.requester.request, self.input.snapshot)
     }
+}
+
+/// The position on `card` of the pick that `waiter` replaces.
+fn replaced(waiter: &Waiter, card: &Card<'_>) -> Option<usize> {
+    card.position(waiter.record.replaces?).filter(|&claim| card.claims()[claim].user == waiter.ticket.user)
 }

@@ -12,7 +12,7 @@ use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
 use crate::policy::enclosing;
 use crate::policy::never::{self, Never};
-use crate::request::Ids;
+use crate::request::{Ids, Request};
 use crate::sys::process::lineage;
 use crate::sys::startup::variable;
 use crate::sys::user::our_uid;
@@ -49,6 +49,19 @@ impl Bounds {
         Ok(bounds)
     }
 
+    /// Keeps a repeated pick on the GPUs that its process may be using, unless they can never be enough.
+    pub fn stay_on(self, replaced: &Claim, request: &Request, claims: &[Claim], snapshot: &Snapshot) -> Self {
+        let parent = claims.iter().find(|claim| Some(claim.id) == self.parent);
+        let narrowed = Self::barring(snapshot, parent, |gpu| {
+            let bar = snapshot.position(&gpu.uuid).and_then(|position| self.bars[position].clone());
+            bar.or_else(|| replaced.share_of(&gpu.uuid).is_none().then(|| "outside this process's claim".to_owned()))
+        });
+        let (_, most) = never::bounds(request, &self.allowed, snapshot);
+        let is_enough =
+            most <= narrowed.allowed.len() && never::check(request, &narrowed.allowed, parent, snapshot).is_ok();
+        if is_enough { narrowed } else { self }
+    }
+
     /// For a claim of our own, where the variable does not bind us to an ancestor's and they leave room for one.
     fn beside(
         spec: &ClaimSpec<'_>,
@@ -83,12 +96,13 @@ pub struct Enclosing<'a> {
 }
 
 impl<'a> Enclosing<'a> {
-    pub fn find(claims: &'a [Claim]) -> Self {
+    pub fn find(spec: &ClaimSpec<'_>, claims: &'a [Claim]) -> Self {
         // tmux and sbatch copy environments, so the variable alone proves nothing.
         let can_lend = |claim: &&Claim| {
             claim.user == our_uid()
                 && matches!(claim.record.kind, ClaimKind::Job | ClaimKind::Pick)
                 && slurm::job().is_none_or(|job| claim.record.slurm_job == Some(job))
+                && !spec.encloses(claim, claims)
         };
         let lenders: Vec<&Claim> = claims.iter().filter(can_lend).collect();
         if lenders.is_empty() {

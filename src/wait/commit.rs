@@ -73,12 +73,22 @@ pub fn commit(
     }
     // A step whose job has ended has a place in the queue like anyone else, and a different plan.
     let has_lost_parent = us.record.parent.is_some_and(|parent| look.entries.claim(parent).is_none());
-    let Some((kind, placements)) = wanted(cx.spec, look, holding).filter(|_| !has_lost_parent) else {
+    let replaced = cx.spec.replaced(&look.entries.claims);
+    let is_as_planned = !has_lost_parent && replaced.map(|claim| claim.id) == us.record.replaces;
+    let Some((kind, placements)) = wanted(cx.spec, look, holding).filter(|_| is_as_planned) else {
         return Ok(Commit::Outdated);
     };
-    let record = record(cx.spec, kind, &placements, look);
-    let Some(claim) = transaction.claim(look.us.id, &record)? else { return Ok(Commit::Outdated) };
-    if kind != ClaimKind::Gathering && us.record.parent.is_none() {
+    let mut record = record(cx.spec, kind, &placements, look);
+    if let Some(replaced) = replaced {
+        take_place_of(replaced, &mut record, look);
+    }
+    // A repeated pick keeps its id, by which its steps and the exported variables know it.
+    let id = us.record.replaces.unwrap_or(look.us.id);
+    let Some(mut claim) = transaction.claim(id, &record)? else { return Ok(Commit::Outdated) };
+    if replaced.is_some() {
+        // The process relied on its claim before we came, and still does if we fail from here on.
+        claim.persist();
+    } else if kind != ClaimKind::Gathering && us.record.parent.is_none() {
         transaction.count_turn(&record, &look.entries.tickets);
     }
     drop(transaction);
@@ -117,6 +127,14 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         keep_warm: spec.keep_warm && is_final,
         place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
     }
+}
+
+/// Claims are read oldest first, so `record` must stay between those that it draws on and its steps. Its
+/// time must change all the same: by that alone, every version sees under the lock that a claim has changed.
+fn take_place_of(replaced: &Claim, record: &mut ClaimRecord, look: &Look) {
+    let parents = record.gpus.iter().filter_map(|share| look.entries.claim(share.parent?));
+    let latest = parents.map(|parent| parent.record.granted).fold(replaced.record.granted, Moment::max);
+    (record.granted, record.place) = (latest + Duration::from_nanos(1), replaced.record.place);
 }
 
 fn are_same(now: &[Claim], then: &[Claim]) -> bool {

@@ -84,7 +84,8 @@ impl QueueEntry {
             snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
         self.view = digest((self.setting, gpus, &snapshot.driver));
         ticket.scope = self.view as u32;
-        let request = (&record.request, &allowed, parent, self.stable_for, has_gathered.then_some(ticket.id));
+        let own = (has_gathered.then_some(ticket.id), record.replaces);
+        let request = (&record.request, &allowed, parent, self.stable_for, own);
         ticket.class = Ticket::class_of(digest(&allowed), digest(request));
         (record.allowed, record.parent) = (allowed, parent);
     }

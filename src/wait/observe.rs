@@ -47,13 +47,18 @@ impl<'a> Observer<'a> {
             entries = Entries { claims: entries.claims, ..ledger.entries()? };
         }
 
-        let enclosing = Enclosing::find(&entries.claims);
+        let enclosing = Enclosing::find(cx.spec, &entries.claims);
         let visible = match &mut self.visible {
             Some(visible) => visible,
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
-        let Bounds { bars, allowed, parent } =
-            Bounds::check(cx.spec, visible, &enclosing, &snapshot, entry.has_waited())?;
+        let mut bounds = Bounds::check(cx.spec, visible, &enclosing, &snapshot, entry.has_waited())?;
+        let replaced = cx.spec.replaced(&entries.claims);
+        if let Some(replaced) = replaced {
+            bounds = bounds.stay_on(replaced, &cx.spec.options.request, &entries.claims, &snapshot);
+        }
+        let Bounds { bars, allowed, parent } = bounds;
+        entry.waiter.record.replaces = replaced.map(|claim| claim.id);
         entry.ask_for(&snapshot, allowed, parent, has_gathered);
         let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));
         let records = CachedRecords::new(ledger.clone());

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::grant::Uuid;
+use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, Label};
+use crate::policy::enclosing;
 use crate::request::{HoldMode, Ids, WaitOptions};
 use crate::sys::process::Identity;
+use crate::sys::user::our_uid;
 use crate::units::Moment;
 
 /// How long the one look of `--no-wait` may take. A driver without persistence mode needs seconds.
@@ -46,6 +49,22 @@ impl<'a> ClaimSpec<'a> {
             ids: Ids::Auto,
             taken: Vec::new(),
         }
+    }
+
+    /// Whether `claim` is our user's pick for the process that this pick is for.
+    pub fn is_repeat_of(&self, claim: &Claim) -> bool {
+        let is_pick = self.kind == ClaimKind::Pick && claim.record.kind == ClaimKind::Pick;
+        is_pick && self.holder.is_some() && claim.record.holder == self.holder && claim.user == our_uid()
+    }
+
+    /// The claim that this one takes the place of.
+    pub fn replaced<'c>(&self, claims: &'c [Claim]) -> Option<&'c Claim> {
+        claims.iter().find(|claim| self.is_repeat_of(claim))
+    }
+
+    /// Whether `claim` is one that we repeat or is part of one, and so has nothing to lend us.
+    pub fn encloses(&self, claim: &Claim, claims: &[Claim]) -> bool {
+        claims.iter().any(|earlier| self.is_repeat_of(earlier) && enclosing::is_within(claim, earlier.id, claims))
     }
 
     pub(super) fn needs_keeper(&self) -> bool {

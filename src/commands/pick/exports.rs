@@ -13,7 +13,7 @@ use crate::request::{Count, Request, Size};
 use crate::sys::process::boot_id;
 use crate::sys::startup::{set_variable, variable};
 use crate::units::Mib;
-use crate::wait::Granted;
+use crate::wait::{ClaimSpec, Granted};
 
 const PICKS: &str = "GPURUN_PICKS";
 
@@ -34,8 +34,8 @@ struct Export {
 pub struct Exports(Vec<Export>);
 
 impl Exports {
-    /// Takes back, in our own environment, each export that `request` does not draw on.
-    pub fn unwind(request: &Request) -> Self {
+    /// Takes back, in our own environment, each export that `spec` does not draw on.
+    pub fn unwind(spec: &ClaimSpec<'_>) -> Self {
         let mut exports: Vec<Export> =
             variable(PICKS).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         // The wait reports a ledger that cannot be read.
@@ -45,8 +45,8 @@ impl Exports {
             if variable(CLAIM) != Some(last.claim.to_string()) || last.made_in != here() {
                 return Self(Vec::new());
             }
-            let claim = claims.iter().find(|claim| claim.id == last.claim);
-            if claim.is_some_and(|claim| is_for_less(request, claim, &last.totals)) {
+            let claim = claims.iter().find(|claim| claim.id == last.claim && !spec.encloses(claim, &claims));
+            if claim.is_some_and(|claim| is_for_less(&spec.options.request, claim, &last.totals)) {
                 break;
             }
             last.undo();

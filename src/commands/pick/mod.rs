@@ -10,7 +10,6 @@ use self::exports::Exports;
 use super::environment::Variables;
 use crate::error::Result;
 use crate::gpu::visible::MASK;
-use crate::grant::Id;
 use crate::ledger::Ledger;
 use crate::ledger::format::ClaimKind;
 use crate::request::{Ids, WaitOptions};
@@ -20,7 +19,10 @@ use crate::sys::signals::Signals;
 use crate::units::Moment;
 use crate::view;
 use crate::view::reporter::Reporter;
-use crate::wait::{self, ClaimSpec};
+use crate::wait::{self, ClaimSpec, Granted};
+
+/// How long a helper may outlast a claim that was replaced or given back.
+const RECHECK: Duration = Duration::from_secs(1);
 
 pub struct Pick {
     pub options: WaitOptions,
@@ -35,12 +37,17 @@ impl Pick {
         let holder = self.pid.map(Identity::of);
         let signals = Signals::handle()?;
         let reporter = Reporter::new(self.options.verbosity);
-        let exports = Exports::unwind(&self.options.request);
         let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
         let span = holder.is_none().then_some(self.span);
         let spec =
             ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
-        let granted = wait::until_granted(&spec, None, &signals, &reporter)?;
+        let exports = Exports::unwind(&spec);
+        let mut granted = wait::until_granted(&spec, None, &signals, &reporter)?;
+        // A repeated pick has the id of the one that it replaces.
+        granted.id = granted.claim.claim_id().unwrap_or(granted.id);
+        if let Some(holder) = holder {
+            wait::patiently(&signals, &reporter, || vouch_for(holder, &granted, &signals))?;
+        }
 
         let mut variables =
             wait::patiently(&signals, &reporter, || Variables::for_grant(&granted, self.ids, self.export, &signals))?;
@@ -59,26 +66,24 @@ impl Pick {
                 .join(""),
             false => format!("{}\n", variables.get(MASK).unwrap_or_default()),
         })?;
-        if let Some(holder) = holder {
-            wait::patiently(&signals, &reporter, || vouch_for(holder, granted.id, &signals))?;
-        }
         granted.claim.persist();
         Ok(())
     }
 }
 
 /// Leaves a helper to keep the claim locked for the holder, which other PID namespaces cannot see.
-fn vouch_for(holder: Identity, claim: Id, signals: &Signals) -> Result<()> {
-    let path = Ledger::path();
+fn vouch_for(holder: Identity, granted: &Granted, signals: &Signals) -> Result<()> {
+    let (path, filing) = (Ledger::path(), granted.claim.filing());
     let mut helper = Helper::start_orphan(c"gpurun-pick", |channel| {
         helper::report_signals();
         let _ = std::env::set_current_dir("/");
-        let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.keeper_locks(claim));
+        let lock = Ledger::open(&path).ok().and_then(|ledger| ledger.keeper_locks(granted.id));
         lock.iter().for_each(|lock| lock.vouch());
         channel.send(&());
-        holder.wait_for_exit(Moment::NEVER);
+        while holder.is_alive() && filing.is_current() {
+            holder.wait_for_exit(Moment::after(RECHECK));
+        }
     })?;
-    helper.channel.receive::<()>(signals, Moment::after(Duration::from_secs(5)))?;
     helper.let_go();
-    Ok(())
+    helper.channel.receive::<()>(signals, Moment::after(Duration::from_secs(5))).map(drop)
 }
