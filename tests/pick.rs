@@ -169,3 +169,37 @@ fn another_users_pick_for_the_same_process_is_not_replaced() {
     host.start_as(ALICE, &pick_for(&process, "-m 15G")).finish().succeeds();
     host.run(&pick_for(&process, "-m 15G --no-wait")).fails(124, "of 15 GiB available");
 }
+
+#[test]
+fn what_a_process_had_before_is_no_part_of_the_promise() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let process = notebook(&host, "use=9G say=running wait use=10G say=grown");
+    host.run(&pick_for(&process, "-m 10G --export")).succeeds().prints("GPURUN_MEMORY_MIB='10240'");
+    let left = 24096 - 9216 - 10240;
+    assert_eq!((host.chosen("-m 10G"), host.available()), (None, vec![left]));
+    let process = process.proceed().until_prints("grown");
+    host.run(&pick_for(&process, "-m 10G --no-wait")).succeeds();
+    assert_eq!(host.available(), [left]);
+    host.run(&pick_for(&process, "-m 15G --no-wait")).fails(124, "of 15 GiB available");
+    host.run(&pick_for(&process, "-m 12G --no-wait")).succeeds();
+    assert_eq!(host.available(), [left - 2048]);
+}
+
+#[test]
+fn a_pick_for_an_idle_gpu_waits_for_strangers_but_not_for_its_own_process() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let (process, stranger) = (notebook(&host, "use=9G say=running"), host.stranger(0, "use=1G"));
+    let pick = host.start(&pick_for(&process, "")).until_queued();
+    stranger.finish();
+    pick.finish().succeeds().says("unshared, 14.5 GiB");
+}
+
+#[test]
+fn it_fails_at_once_if_its_own_caller_leaves_too_little() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let caller = "mkfifo up; gpusim job listed-as=$$ use=9G say=up sleep=600000 >up & read x <up";
+    let picks = "gpurun pick --no-wait -m 20G --pid $$; echo $?; gpurun pick --no-wait; echo running; read x";
+    let shell = host.spawn(host.shell(&format!("{caller}; {picks}"))).until_running();
+    assert_eq!(shell.stdout(), "125\n0\nrunning\n");
+    shell.until_says("never have 20 GiB free: the calling process has");
+}

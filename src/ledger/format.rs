@@ -83,6 +83,17 @@ pub struct ClaimRecord {
     pub hold: Option<HoldMode>,
     pub keep_warm: bool,
     pub slurm_job: Option<String>,
+    /// For each of `gpus`, what a pick's processes had there before it. The share includes that, since
+    /// every version counts their memory as the claim's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub used_before: Vec<Mib>,
+}
+
+impl ClaimRecord {
+    pub fn used_before_on(&self, gpu: &Uuid) -> Mib {
+        let found = self.gpus.iter().zip(&self.used_before).find(|(share, _)| share.uuid == *gpu);
+        found.map_or(Mib::ZERO, |(_, &used)| used)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,6 +109,9 @@ pub struct WaiterRecord {
     /// The pick that it replaces once it is granted. 0.1.1 takes it for a request on top of that claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaces: Option<Id>,
+    /// The processes that a pick is for, where they are on a GPU already.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<u32>,
     /// The GPUs that it has closed to later requests, in its own view.
     pub closes: Vec<Uuid>,
     /// How long `--stable-for` and `--interval` may keep it from taking its turn. 0.1.1 does not say.

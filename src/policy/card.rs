@@ -21,6 +21,8 @@ pub struct CardClaim {
     pub place: Place,
     pub granted: Moment,
     pub promise: Mib,
+    /// The part of the promise that its processes had before it was made.
+    pub used_before: Mib,
     pub whole: bool,
     /// Allocated by its own processes.
     pub used: Mib,
@@ -74,6 +76,7 @@ impl<'a> Card<'a> {
                 place: claim.record.place,
                 granted: claim.record.granted,
                 promise: share.mib,
+                used_before: claim.record.used_before_on(&gpu.uuid),
                 whole: share.whole,
                 used: Mib::ZERO,
                 held: kept.held,
@@ -133,6 +136,10 @@ impl<'a> Card<'a> {
                 self.sums[parent].children = self.sums[parent].children + commitment;
             }
         }
+    }
+
+    pub fn used_by(&self, processes: &[u32]) -> Mib {
+        self.gpu.listed().iter().filter(|it| processes.contains(&it.pid)).filter_map(|it| it.used).sum()
     }
 
     pub fn claims(&self) -> &[CardClaim] {

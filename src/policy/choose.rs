@@ -105,6 +105,7 @@ pub fn promise(chosen: &[Candidate], request: &Request, snapshot: &Snapshot) -> 
         whole: offer.whole,
         parent: offer.parent,
         available: offer.available,
+        used_before: offer.used_before,
     };
     chosen.iter().map(place).sorted_by_key(|placement| placement.gpu).collect()
 }

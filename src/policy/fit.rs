@@ -1,9 +1,11 @@
 //! Whether one GPU meets one request now, and if not, what is in the way.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::card::{Card, CardClaim};
 use super::verdict::{Obstacle, Who};
+use crate::gpu::Role;
 use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
 use crate::request::Request;
@@ -26,6 +28,8 @@ pub struct Requester<'a> {
     pub user: u32,
     /// The live claim that it draws on.
     pub parent: Option<Id>,
+    /// Those that a pick is for. They take memory, but do not keep a card from being idle for it.
+    pub processes: &'a [u32],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,9 +41,17 @@ pub struct Offer {
     pub parent: Option<Id>,
     /// It lies within the requester's own reservation, so it takes nothing from anyone in the queue.
     pub is_reserved: bool,
+    /// What the requester's processes had there before. `available` comes on top.
+    pub used_before: Mib,
 }
 
 pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
+    let offer = offer_beside(card, requester, Mib::ZERO, now)?;
+    Ok(Offer { used_before: card.used_by(requester.processes), ..offer })
+}
+
+/// `used_before` is memory of the requester's that `card` shows as free.
+fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now: Moment) -> Result<Offer, Obstacle> {
     if card.gpu.fault.is_some() {
         return Err(Obstacle::Fault);
     }
@@ -63,7 +75,7 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
     let unidle = match largest_rival {
         Some(rival) => Some(Obstacle::Claimed(claims[rival].who)),
         None if is_nested => None,
-        None => strangers_presence(card),
+        None => strangers_presence(card, requester.processes),
     };
     if let Some(obstacle) = unidle.filter(|_| whole) {
         return Err(obstacle);
@@ -80,7 +92,7 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
         }
         _ if is_nested => unspent.min(room + OVERHEAD),
         _ => room.max(unspent.min(room + OVERHEAD)),
-    };
+    } - used_before;
     if available < needed {
         let claim = largest_rival.or(source.filter(|_| is_nested)).map(|t| (claims[t].who, card.commitment(t)));
         let stranger =
@@ -111,17 +123,22 @@ pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<O
         whole,
         parent: source.map(|source| claims[source].id),
         is_reserved: reservation.is_some_and(|reservation| reservation.whole || (!whole && needed <= unspent)),
+        used_before,
     })
 }
 
 /// For a pick that replaces the claim at position `earlier`. It can have again what that has, whatever else is on the card.
 pub fn offer_again(card: &Card<'_>, earlier: usize, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
-    let CardClaim { promise, whole: was_whole, parent, .. } = card.claims()[earlier];
+    let CardClaim { promise, used_before, whole: was_whole, parent, .. } = card.claims()[earlier];
+    let used_before = used_before.min(card.used_by(requester.processes));
+    let promise = promise - used_before;
     let (needed, whole) = (needed(card, requester.request), wants_whole(card, requester.request));
     let is_covered = card.gpu.fault.is_none() && needed <= promise && (was_whole || !whole);
-    match offer(&card.vacated(earlier), requester, now) {
+    match offer_beside(&card.vacated(earlier), requester, used_before, now) {
         Ok(offer) if !is_covered || offer.available >= promise => Ok(offer),
-        _ if is_covered => Ok(Offer { available: promise, needed, is_idle: false, whole, parent, is_reserved: false }),
+        _ if is_covered => {
+            Ok(Offer { available: promise, needed, is_idle: false, whole, parent, is_reserved: false, used_before })
+        }
         refusal => refusal,
     }
 }
@@ -143,10 +160,14 @@ fn own_reservation(card: &Card<'_>, requester: Requester<'_>) -> Option<usize> {
         .max_by_key(|&t| card.unspent(t))
 }
 
-fn strangers_presence(card: &Card<'_>) -> Option<Obstacle> {
-    let unexplained = card.strangers - card.graphics;
-    match card.occupant {
-        Some((pid, _)) => Some(Obstacle::Busy(Who::Process(pid))),
+/// Of others than the `excused`.
+fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<Obstacle> {
+    let unclaimed = card.gpu.listed().iter().zip(&card.attributed).filter(|(_, claim)| claim.is_none());
+    let computing = unclaimed.map(|(process, _)| process).filter(|process| process.role == Role::Compute);
+    let own: Mib = computing.clone().filter(|it| excused.contains(&it.pid)).filter_map(|it| it.used).sum();
+    let unexplained = card.strangers - card.graphics - own;
+    match computing.filter(|it| !excused.contains(&it.pid)).min_by_key(|it| Reverse(it.used.unwrap_or_default())) {
+        Some(largest) => Some(Obstacle::Busy(Who::Process(largest.pid))),
         None if unexplained >= IDLE_BELOW && !card.gpu.memory.is_unified => Some(Obstacle::Unexplained(unexplained)),
         None => None,
     }
@@ -154,11 +175,11 @@ fn strangers_presence(card: &Card<'_>) -> Option<Obstacle> {
 
 /// No claim, no compute process, and little memory that nothing explains.
 pub fn is_idle(card: &Card<'_>) -> bool {
-    card.gpu.fault.is_none() && card.claims().is_empty() && strangers_presence(card).is_none()
+    card.gpu.fault.is_none() && card.claims().is_empty() && strangers_presence(card, &[]).is_none()
 }
 
 /// No program outside gpurun is on the card, and no job but the one that the requester is part of.
 pub fn has_nothing_to_load_it(card: &Card<'_>, requester: Requester<'_>) -> bool {
     let is_harmless = |claim: &CardClaim| Some(claim.id) == requester.parent && claim.used == Mib::ZERO;
-    strangers_presence(card).is_none() && card.claims().iter().all(is_harmless)
+    strangers_presence(card, &[]).is_none() && card.claims().iter().all(is_harmless)
 }

@@ -80,8 +80,9 @@ impl<'a> Planner<'a> {
         let mut granted = Vec::new();
         if let Some(request) = &waiter.record.request {
             let (least, most) = never::bounds(request, &waiter.record.allowed, self.input.snapshot);
-            let case =
-                Case { id, contender, requester: Requester { request, user: waiter.ticket.user, parent }, least, most };
+            let requester =
+                Requester { request, user: waiter.ticket.user, parent, processes: &waiter.record.processes };
+            let case = Case { id, contender, requester, least, most };
             let (candidates, reason) = self.survey(&case);
             verdict.qualifying = candidates.iter().map(|candidate| candidate.gpu).collect();
             if candidates.len() >= least {
@@ -207,7 +208,7 @@ impl<'a> Planner<'a> {
         for placement in placements {
             let card = &mut self.cards[placement.gpu];
             if let Some(earlier) = replaced(waiter, card) {
-                card.grow(earlier, placement.mib, placement.whole);
+                card.grow(earlier, placement.mib + placement.used_before, placement.whole);
                 continue;
             }
             // What it has gathered stays taken until it has really given some back.
@@ -224,6 +225,7 @@ impl<'a> Planner<'a> {
                 place,
                 granted: self.now,
                 promise: placement.mib.max(gathered),
+                used_before: Mib::ZERO,
                 whole: placement.whole,
                 used: Mib::ZERO,
                 held: Mib::ZERO,

@@ -81,6 +81,8 @@ pub struct Placement {
     pub whole: bool,
     pub parent: Option<Id>,
     pub available: Mib,
+    /// What the processes of a pick had there before it. `mib` comes on top.
+    pub used_before: Mib,
 }
 
 #[derive(Clone, Debug)]

@@ -16,6 +16,7 @@ use crate::request::{Ids, Request};
 use crate::sys::process::lineage;
 use crate::sys::startup::variable;
 use crate::sys::user::our_uid;
+use crate::units::Mib;
 use crate::view;
 
 pub struct Bounds {
@@ -47,6 +48,36 @@ impl Bounds {
         }
         check_options(spec, &bounds.allowed, snapshot)?;
         Ok(bounds)
+    }
+
+    /// Rules out the GPUs on which the memory of a pick's own callers leaves too little.
+    pub fn beside_callers(
+        mut self,
+        spec: &ClaimSpec<'_>,
+        replaced: Option<&Claim>,
+        snapshot: &Snapshot,
+    ) -> Result<Self> {
+        let request = &spec.options.request;
+        let Some(size) = request.min_free.filter(|_| snapshot.pids_are_ours) else { return Ok(self) };
+        let (callers, (needed, _)) = (spec.callers(), never::bounds(request, &self.allowed, snapshot));
+        for (gpu, bar) in snapshot.gpus.iter().zip(&mut self.bars).filter(|(_, bar)| bar.is_none()) {
+            let mut used =
+                gpu.listed().iter().filter(|it| callers.contains(&it.pid)).filter_map(|it| it.used).sum::<Mib>();
+            if let Some(replaced) = replaced.filter(|claim| claim.share_of(&gpu.uuid).is_some()) {
+                used = used.min(replaced.record.used_before_on(&gpu.uuid));
+            }
+            if used == Mib::ZERO || size.on(gpu.memory.total) <= gpu.capacity() - used {
+                continue;
+            }
+            *bar = Some(format!("too small beside the {used} that the calling process has there"));
+            self.allowed.retain(|uuid| *uuid != gpu.uuid);
+            if self.allowed.len() < needed {
+                let message =
+                    format!("GPU {} can never have {size} free: the calling process has {used} there", gpu.label());
+                return Err(Error::failed(message).hint("ask only for what it needs on top of that"));
+            }
+        }
+        Ok(self)
     }
 
     /// Keeps a repeated pick on the GPUs that its process may be using, unless they can never be enough.

@@ -84,7 +84,7 @@ pub fn commit(
     }
     // A repeated pick keeps its id, by which its steps and the exported variables know it.
     let id = us.record.replaces.unwrap_or(look.us.id);
-    let Some(mut claim) = transaction.claim(id, &record)? else { return Ok(Commit::Outdated) };
+    let Some(mut claim) = transaction.claim(id, &as_filed(&record, &placements))? else { return Ok(Commit::Outdated) };
     if replaced.is_some() {
         // The process relied on its claim before we came, and still does if we fail from here on.
         claim.persist();
@@ -123,10 +123,21 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         label: spec.label.clone(),
         granted,
         slurm_job: slurm::job(),
+        used_before: Vec::new(),
         hold: if is_final { spec.hold } else { Some(HoldMode::UntilCuda) },
         keep_warm: spec.keep_warm && is_final,
         place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
     }
+}
+
+/// What a holder has allocated already will count as the claim's, so it must not eat into the promise.
+fn as_filed(record: &ClaimRecord, placements: &[Placement]) -> ClaimRecord {
+    let mut filed = record.clone();
+    if record.holder.is_some() && placements.iter().any(|placement| placement.used_before > Mib::ZERO) {
+        filed.used_before = placements.iter().map(|placement| placement.used_before).collect();
+        filed.gpus.iter_mut().zip(&filed.used_before).for_each(|(share, &used)| share.mib = share.mib + used);
+    }
+    filed
 }
 
 /// Claims are read oldest first, so `record` must stay between those that it draws on and its steps. Its

@@ -84,7 +84,7 @@ impl QueueEntry {
             snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
         self.view = digest((self.setting, gpus, &snapshot.driver));
         ticket.scope = self.view as u32;
-        let own = (has_gathered.then_some(ticket.id), record.replaces);
+        let own = (has_gathered.then_some(ticket.id), record.replaces, &record.processes);
         let request = (&record.request, &allowed, parent, self.stable_for, own);
         ticket.class = Ticket::class_of(digest(&allowed), digest(request));
         (record.allowed, record.parent) = (allowed, parent);

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use crate::error::{Error, Result};
+use crate::gpu::{Gpu, Snapshot};
 use crate::grant::Uuid;
 use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, Label};
 use crate::policy::enclosing;
 use crate::request::{HoldMode, Ids, WaitOptions};
-use crate::sys::process::Identity;
+use crate::sys::process::{Identity, lineage};
 use crate::sys::user::our_uid;
 use crate::units::Moment;
 
@@ -65,6 +68,25 @@ impl<'a> ClaimSpec<'a> {
     /// Whether `claim` is one that we repeat or is part of one, and so has nothing to lend us.
     pub fn encloses(&self, claim: &Claim, claims: &[Claim]) -> bool {
         claims.iter().any(|earlier| self.is_repeat_of(earlier) && enclosing::is_within(claim, earlier.id, claims))
+    }
+
+    /// The processes on GPUs that a pick is for: its holder's that have no claim of their own, or else its callers.
+    pub(super) fn processes(&self, snapshot: &Snapshot, claims: &[Claim]) -> Vec<u32> {
+        if self.kind != ClaimKind::Pick || !snapshot.pids_are_ours {
+            return Vec::new();
+        }
+        let callers = self.callers();
+        let has_claim = |pid: u32| claims.iter().any(|claim| claim.pid == Some(pid));
+        let is_ours = |pid: &u32| match self.holder {
+            Some(holder) => lineage(*pid).find(|&it| it == holder.pid || has_claim(it)) == Some(holder.pid),
+            None => callers.contains(pid),
+        };
+        snapshot.gpus.iter().flat_map(Gpu::listed).map(|process| process.pid).unique().filter(is_ours).collect()
+    }
+
+    /// The processes that wait for a pick's answer, and so free nothing meanwhile.
+    pub(super) fn callers(&self) -> Vec<u32> {
+        if self.kind == ClaimKind::Pick { lineage(std::process::id()).collect() } else { Vec::new() }
     }
 
     pub(super) fn needs_keeper(&self) -> bool {

@@ -8,6 +8,7 @@ use crate::commands::environment::Variables;
 use crate::gpu::slurm;
 use crate::gpu::visible::{MASK, ORDER};
 use crate::grant::{CLAIM, Id};
+use crate::ledger::format::Share;
 use crate::ledger::{Claim, Ledger};
 use crate::request::{Count, Request, Size};
 use crate::sys::process::boot_id;
@@ -96,8 +97,13 @@ fn is_for_less(request: &Request, claim: &Claim, totals: &[Mib]) -> bool {
     let Count::Between(_, most) = request.count else { return false };
     let shares = &claim.record.gpus;
     let size: Option<Size> = request.up_to.or(request.min_free);
-    let amounts =
-        || shares.iter().zip(totals).map(|(share, &total)| (size.map_or(share.mib, |it| it.on(total)), share.mib));
+    let promise = |share: &Share| share.mib - claim.record.used_before_on(&share.uuid);
+    let amounts = || {
+        shares
+            .iter()
+            .zip(totals)
+            .map(|(share, &total)| (size.map_or(promise(share), |it| it.on(total)), promise(share)))
+    };
     let is_covered = most <= shares.len()
         && amounts().all(|(asked, promised)| asked <= promised)
         && (!request.wants_idle() || shares.iter().all(|share| share.whole));
