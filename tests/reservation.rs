@@ -157,3 +157,31 @@ fn a_pick_that_grows_is_given_more_of_it() {
     host.run(&format!("gpurun pick -m 16G --pid {}", process.pid())).succeeds();
     host.until_free(0, |free| free >= ALL - 8192 - 8);
 }
+
+#[test]
+fn a_process_that_is_on_the_gpu_already_finds_its_pick_released() {
+    for pick in ["-m 18G", ""] {
+        let host = patient_host(["24G"]);
+        let _hold = reserve(&host, "-m 20G");
+        let process = host.stranger(0, "context say=running wait use=18G");
+        // The keeper has read the GPU since, once it has lent to a job and taken the memory back.
+        host.run("gpurun --hold=until-exec -m 2G true").succeeds();
+        host.until_free(0, |free| free < 4096);
+        host.run(&format!("gpurun pick --no-wait {pick} --pid {}", process.pid())).succeeds();
+        let free = host.get("0 free");
+        assert!(free >= 18432, "{free} MiB are free after pick {pick}");
+        process.finish().succeeds();
+        until_holding(&host, 0, 20480);
+    }
+}
+
+#[test]
+fn so_does_one_that_calls_pick_without_naming_itself() {
+    let host = patient_host(["24G"]);
+    let caller = "mkfifo up; gpusim job listed-as=$$ context say=up sleep=600000 >up & read x <up; echo running";
+    let pick = "read x; gpurun pick -m 18G && gpusim get 0 free && echo picked; read x";
+    let shell = host.spawn(host.shell(&format!("{caller}; {pick}"))).until_running();
+    let _hold = reserve(&host, "-m 20G");
+    let shell = shell.proceed().until_prints("picked");
+    assert!(shell.stdout().lines().nth(2).unwrap().parse::<u64>().unwrap() >= 18432);
+}

@@ -55,6 +55,13 @@ impl AwaitedJob {
         }
     }
 
+    /// For a pick, whose processes are older than its claim. One that needs its memory at once has found
+    /// some on the GPU, even if it names none.
+    pub fn may_have_come_already(&mut self) {
+        let (holder, has_found_some) = (self.pid, self.mode == HoldMode::UntilExec);
+        self.known.retain(|&pid, _| !has_found_some && !lineage(pid).any(|ancestor| Some(ancestor) == holder));
+    }
+
     /// `claims` is called only for a process that nothing cheaper accounts for.
     pub fn observe(&mut self, now: &GpuReading, claims: impl Fn() -> Vec<Claim>) {
         if let Some(pids) = &now.pids {

@@ -84,18 +84,18 @@ impl Reservation {
         self.picks.retain(|&pick| jobs.iter().any(|job| job.claim == pick));
         for (claim, share) in borrowers() {
             let takes = if share.whole { memory.amount } else { share.mib };
+            let (mode, is_pick) =
+                (claim.record.hold.unwrap_or(HoldMode::UntilCuda), claim.record.kind == ClaimKind::Pick);
             if let Some(job) = jobs.iter_mut().find(|job| job.claim == claim.id) {
                 // A repeated pick may have another size.
                 job.takes = takes;
             } else {
-                jobs.push(AwaitedJob::new(
-                    claim.id,
-                    claim.pid,
-                    claim.record.hold.unwrap_or(HoldMode::UntilCuda),
-                    takes,
-                    last,
-                ));
-                self.picks.extend((claim.record.kind == ClaimKind::Pick).then_some(claim.id));
+                let mut job = AwaitedJob::new(claim.id, claim.pid, mode, takes, last);
+                if is_pick {
+                    job.may_have_come_already();
+                    self.picks.push(claim.id);
+                }
+                jobs.push(job);
             }
         }
     }

@@ -9,7 +9,10 @@ use super::holding::{Gathered, Holding};
 use super::look::Look;
 use super::observe::Observer;
 use super::spec::ClaimSpec;
-use crate::gpu::slurm;
+use crate::error::Result;
+use crate::gpu::nvidia::nvml::Extras;
+use crate::gpu::{Gpu, Snapshot, slurm};
+use crate::grant::Uuid;
 use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
 use crate::ledger::{Claim, Locking, OwnedRecord, Waiter};
 use crate::owners;
@@ -21,6 +24,8 @@ use crate::units::{Mib, Moment};
 
 /// How long to try for the lock before saying who has it.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to look for released memory, which another process may have taken meanwhile.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub enum Commit {
     Claimed(OwnedRecord, Box<ClaimRecord>),
@@ -79,6 +84,10 @@ pub fn commit(
         return Ok(Commit::Outdated);
     };
     let mut record = record(cx.spec, kind, &placements, look);
+    let needs_release = cannot_await_cuda(&record, us, look);
+    if needs_release {
+        record.hold = Some(HoldMode::UntilExec);
+    }
     if let Some(replaced) = replaced {
         take_place_of(replaced, &mut record, look);
     }
@@ -93,6 +102,10 @@ pub fn commit(
     }
     drop(transaction);
     holding.gathered = None;
+
+    if needs_release {
+        await_release(cx, &record, replaced, look, observer)?;
+    }
 
     if !holding.hold(&placements, look)? {
         return Err(Delay::Outrun.into());
@@ -128,6 +141,45 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         keep_warm: spec.keep_warm && is_final,
         place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
     }
+}
+
+/// Whether this picks from a reservation for a process that may be on the GPU already. The keeper would
+/// never see it arrive, and it may allocate as soon as we return, so the memory must be free by then.
+fn cannot_await_cuda(record: &ClaimRecord, us: &Waiter, look: &Look) -> bool {
+    let is_reserved = |share: &&Share| {
+        share.parent.and_then(|id| look.entries.claim(id)).is_some_and(|it| it.record.kind == ClaimKind::Reservation)
+    };
+    let may_be_there = |share: &Share| {
+        let mut listed = look.snapshot.gpus.iter().filter(|gpu| gpu.uuid == share.uuid).flat_map(Gpu::listed);
+        listed.any(|process| !look.snapshot.pids_are_ours || us.record.processes.contains(&process.pid))
+    };
+    record.kind == ClaimKind::Pick && record.gpus.iter().filter(is_reserved).any(may_be_there)
+}
+
+/// A keeper reports memory as released just before it is. A job's start covers that gap, but a running
+/// process has none, so this waits until the driver shows the memory as free.
+fn await_release(
+    cx: Context<'_>,
+    record: &ClaimRecord,
+    replaced: Option<&Claim>,
+    look: &Look,
+    observer: &mut Observer<'_>,
+) -> Result<()> {
+    let free = |snapshot: &Snapshot, gpu: &Uuid| Some(snapshot.gpus[snapshot.position(gpu)?].memory.free);
+    let expected = |share: &Share| {
+        let held = look.entries.claim(share.parent?)?.share_of(&share.uuid)?.1.held;
+        let had = replaced.and_then(|claim| claim.share_of(&share.uuid)).map_or(Mib::ZERO, |(had, _)| had.mib);
+        let due = if share.whole { held } else { held.min(share.mib - had) };
+        Some(share.mib.min(free(&look.snapshot, &share.uuid)? + due))
+    };
+    let patience = Moment::after(RELEASE_PATIENCE);
+    while let Ok((snapshot, _)) = observer.driver.snapshot(Extras { load: false, links: false })
+        && record.gpus.iter().any(|share| free(&snapshot, &share.uuid) < expected(share))
+        && !patience.has_passed()
+    {
+        cx.signals.sleep(&[], Moment::after(Duration::from_millis(2)))?;
+    }
+    cx.signals.check()
 }
 
 /// What a holder has allocated already will count as the claim's, so it must not eat into the promise.
