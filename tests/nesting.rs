@@ -105,3 +105,16 @@ fn without_the_variable_a_larger_step_gets_what_its_ancestor_leaves_or_fails_at_
         .prints("sees 1.");
     host.run("gpurun env -u GPURUN_CLAIM -u CUDA_VISIBLE_DEVICES gpurun -n 2 true").fails(125, "can ever be had");
 }
+
+#[test]
+fn a_plain_step_that_outlives_its_parent_keeps_only_what_that_had() {
+    for (outer, steps, left) in
+        [("-m 5G", "gpurun", 18976), ("-m 5G", "gpurun gpurun", 18976), ("-x -m 5G", "gpurun", 0)]
+    {
+        let host = Host::with_gpus(["24G"]).instant();
+        let script = format!("gpurun {outer} sh -c '{steps} sh -c \"echo running; exec sleep 600\" & read x'");
+        let parent = host.start(&script).until_running().proceed();
+        until("the parent has ended", || parent.has_ended());
+        assert_eq!((host.available(), host.chosen("-m 18G").is_some()), (vec![left], left > 0));
+    }
+}

@@ -87,6 +87,9 @@ pub struct ClaimRecord {
     /// every version counts their memory as the claim's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub used_before: Vec<Mib>,
+    /// The GPUs that the enclosing job shares with others. There, `whole` keeps out only that job's other steps.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shared_outside: Vec<Uuid>,
 }
 
 impl ClaimRecord {

@@ -67,6 +67,9 @@ impl<'a> Card<'a> {
         for (position, claim) in input.entries.claims.iter().enumerate() {
             let Some((share, kept)) = claim.share_of(&gpu.uuid) else { continue };
             keepers.push(kept.keeper.filter(|_| input.snapshot.pids_are_ours));
+            let has_parent = || claims.iter().any(|other: &CardClaim| Some(other.id) == share.parent);
+            // A step that outlives a job which shared the card has its share, and no more.
+            let whole = share.whole && (!claim.record.shared_outside.contains(&gpu.uuid) || has_parent());
             claims.push(CardClaim {
                 id: claim.id,
                 who: Who::Claim(position),
@@ -77,7 +80,7 @@ impl<'a> Card<'a> {
                 granted: claim.record.granted,
                 promise: share.mib,
                 used_before: claim.record.used_before_on(&gpu.uuid),
-                whole: share.whole,
+                whole,
                 used: Mib::ZERO,
                 held: kept.held,
                 has_reached_cuda: false,

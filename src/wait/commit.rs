@@ -124,6 +124,7 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         whole,
         parent,
     };
+    let gpus: Vec<Share> = placements.iter().map(share).collect();
     let is_final = kind != ClaimKind::Gathering;
     let granted = Moment::now();
     ClaimRecord {
@@ -131,7 +132,8 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         boot: boot_id().to_owned(),
         holder: if is_final { spec.holder } else { Some(Identity::of(std::process::id())) },
         until: spec.span.filter(|_| is_final).map(|span| (granted + span).min(spec.latest_end)),
-        gpus: placements.iter().map(share).collect(),
+        shared_outside: gpus.iter().filter(|it| is_shared_outside(it, look)).map(|it| it.uuid.clone()).collect(),
+        gpus,
         kind,
         label: spec.label.clone(),
         granted,
@@ -141,6 +143,15 @@ fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look:
         keep_warm: spec.keep_warm && is_final,
         place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
     }
+}
+
+/// Whether `share` is all of an enclosing job's part of a GPU, but not all of the GPU.
+fn is_shared_outside(share: &Share, look: &Look) -> bool {
+    let job = share.parent.and_then(|id| look.entries.claim(id)).filter(|it| it.record.kind != ClaimKind::Reservation);
+    let shares_gpu = |job: &Claim| {
+        job.record.shared_outside.contains(&share.uuid) || job.share_of(&share.uuid).is_some_and(|(it, _)| !it.whole)
+    };
+    share.whole && job.is_some_and(shares_gpu)
 }
 
 /// Whether this picks from a reservation for a process that may be on the GPU already. The keeper would
