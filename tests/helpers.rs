@@ -109,3 +109,27 @@ fn status_can_be_interrupted_while_its_reader_holds_it_up() {
     job.signal(Signal::SIGINT);
     assert_eq!(job.finish().code, -(Signal::SIGINT as i32));
 }
+
+#[test]
+fn a_reservations_stopped_keeper_is_named_and_overruns_no_timeout() {
+    let host = patient_host(["24G"]);
+    let _hold = host.start("gpurun hold").until_says("holding");
+    let keeper = host.helpers("gpurun-keeper")[0];
+    host.signal_helpers("gpurun-keeper", Signal::SIGSTOP);
+    let timed = host.run("gpurun -t 2 echo ran");
+    let patient = host.start("gpurun gpusim job use=23G").until_queued();
+    host.signal_helpers("gpurun-keeper", Signal::SIGCONT);
+    let reason = format!("gave up after 2s: your reservation's keeper (PID {keeper}) does not let go");
+    assert_eq!(timed.fails(124, &reason).stdout, "");
+    patient.finish().succeeds().says("may be stopped");
+}
+
+#[test]
+fn a_hold_says_so_while_cuda_hangs() {
+    let host = patient_host(["24G"]);
+    host.sim("set hold_back=1");
+    let job = host.launch("--hold").until_says("CUDA does not answer");
+    host.sim("set hold_back=0");
+    job.until_running();
+    assert!(crate::hold::most_held(&host, 0) > 20_000);
+}

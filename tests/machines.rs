@@ -121,8 +121,8 @@ fn host_pids_that_mean_nothing_in_a_container_never_cause_overbooking() {
     host.sim("set driver=535");
     // Inside, the job is PID 1; and that is the number under which the driver lists this stranger.
     let _stranger = host.stranger(0, "listed-as=1 use=10G");
-    let inside = "gpurun -m 10G sh -c 'env -u GPURUN_CLAIM gpurun --no-wait -m 10G true; exit $?'";
-    host.run(&format!("unshare --pid --fork --mount-proc {inside}")).fails(124, "has 3.5 GiB of 10 GiB available");
+    let inside = "gpurun -m 10G sh -c 'env -u GPURUN_CLAIM gpurun --no-wait -m 11G true; exit $?'";
+    host.run(&format!("unshare --pid --fork --mount-proc {inside}")).fails(124, "has 3.5 GiB of 11 GiB available");
 }
 
 #[test]

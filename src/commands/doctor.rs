@@ -116,7 +116,7 @@ fn libcuda(signals: &Signals) -> Result<Finding> {
 }
 
 fn mask(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
-    let visible = VisibleGpus::inherited(snapshot, || probe::inherited_view(signals, Moment::after(PATIENCE)))?;
+    let visible = VisibleGpus::inherited(snapshot, || probe::inherited_view(signals, Moment::after(PATIENCE), &|| {}))?;
     let inside = snapshot.gpus.iter().filter(|gpu| visible.contains(gpu)).collect_vec();
     let Some(described) = &visible.described else {
         return Ok(Finding::Fine(format!("{MASK} is not set, so every GPU may be chosen")));

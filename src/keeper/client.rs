@@ -9,14 +9,11 @@ use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
 use super::server;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grant::{Id, Uuid};
-use crate::ledger::format::{self, ClaimRecord};
-use crate::ledger::{Claim, Entries, Ledger};
-use crate::request::HoldMode;
 use crate::sys::channel::{Ending, Reply};
 use crate::sys::helper::Helper;
 use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
-use crate::units::{Mib, Moment};
+use crate::units::Moment;
 
 const TITLE: &CStr = c"gpurun-keeper";
 /// How long a keeper gets for a step of the hand-over.
@@ -34,9 +31,9 @@ impl KeeperHandle {
     }
 
     /// Waits for CUDA to start.
-    pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<()> {
+    pub fn ready(&mut self, signals: &Signals, until: Moment, on_slow: &dyn Fn()) -> Result<()> {
         if self.devices.is_none() {
-            match self.receive_reply(signals, until)? {
+            match self.receive_reply(signals, until, on_slow)? {
                 Ok(KeeperReply::Ready(devices)) => self.devices = Some(devices),
                 other => {
                     return Err(cannot_hold(&format!("its keeper {}", other.err().unwrap_or(Ending::Unexplained))));
@@ -51,10 +48,17 @@ impl KeeperHandle {
     }
 
     /// `false` if a rival got there first. The keeper then holds nothing.
-    pub fn take(&mut self, claim: Id, targets: Vec<HoldTarget>, signals: &Signals, until: Moment) -> Result<bool> {
-        self.ready(signals, until)?;
+    pub fn take(
+        &mut self,
+        claim: Id,
+        targets: Vec<HoldTarget>,
+        signals: &Signals,
+        until: Moment,
+        on_slow: &dyn Fn(),
+    ) -> Result<bool> {
+        self.ready(signals, until, on_slow)?;
         self.helper.channel.send(&KeeperRequest::Take { claim, targets });
-        match self.receive_reply(signals, until)? {
+        match self.receive_reply(signals, until, on_slow)? {
             Err(ending @ Ending::Panicked(_)) => Err(cannot_hold(&format!("its keeper {ending}"))),
             reply => Ok(matches!(reply, Ok(KeeperReply::Taken(true)))),
         }
@@ -72,20 +76,25 @@ impl KeeperHandle {
     /// Has the keeper guard the memory for as long as this process lives. If it is gone, returns how it ended.
     pub fn guard(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<Option<Ending>> {
         self.helper.channel.send(&KeeperRequest::Guard { holder: Identity::of(std::process::id()), purpose });
-        Ok(self.receive_reply(signals, Moment::after(PATIENCE))?.err())
+        Ok(self.receive_reply(signals, Moment::after(PATIENCE), &|| {})?.err())
     }
 
     /// How a guarding keeper has ended, if it has.
     pub fn ending(&mut self, signals: &Signals) -> Result<Option<Ending>> {
-        if self.helper.has_ended() { Ok(self.receive_reply(signals, Moment(0))?.err()) } else { Ok(None) }
+        if self.helper.has_ended() { Ok(self.receive_reply(signals, Moment(0), &|| {})?.err()) } else { Ok(None) }
     }
 
     pub fn let_go(mut self) {
         self.helper.let_go();
     }
 
-    fn receive_reply(&mut self, signals: &Signals, until: Moment) -> Result<std::result::Result<KeeperReply, Ending>> {
-        match self.helper.channel.receive(signals, until)? {
+    fn receive_reply(
+        &mut self,
+        signals: &Signals,
+        until: Moment,
+        on_slow: &dyn Fn(),
+    ) -> Result<std::result::Result<KeeperReply, Ending>> {
+        match self.helper.channel.receive_slowly(signals, until, on_slow)? {
             Reply::Got(KeeperReply::Failed(cause)) => Err(cannot_hold(&cause)),
             Reply::Got(reply) => Ok(Ok(reply)),
             Reply::Gone(ending) => Ok(Err(ending)),
@@ -108,30 +117,4 @@ fn cannot_hold(cause: &str) -> Error {
 
 pub fn no_answer() -> Error {
     Error::new(ErrorKind::GaveUp, "gave up waiting for CUDA to answer")
-}
-
-/// Waits until the reservations that `record` takes over are ready for its job: their contexts
-/// gone and, for a job that sizes itself from NVML, its memory released.
-pub fn await_reservations(ledger: &Ledger, record: &ClaimRecord, entries: &Entries, signals: &Signals) -> Result<()> {
-    let is_reservation = |claim: &Claim| claim.record.kind == format::ClaimKind::Reservation;
-    if !record
-        .gpus
-        .iter()
-        .any(|share| share.parent.and_then(|parent| entries.claim(parent)).is_some_and(is_reservation))
-    {
-        return Ok(());
-    }
-    let is_in_the_way = |claim: &Claim| {
-        record.gpus.iter().filter(|ours| ours.parent == Some(claim.id)).any(|ours| {
-            claim.share_of(&ours.uuid).is_some_and(|(theirs, kept)| {
-                let may_stay = if ours.whole { Mib::ZERO } else { theirs.mib - ours.mib };
-                kept.has_context || (record.hold == Some(HoldMode::UntilExec) && kept.held > may_stay)
-            })
-        })
-    };
-    let patience = Moment::after(PATIENCE);
-    while ledger.claims()?.iter().filter(|claim| is_reservation(claim)).any(is_in_the_way) && !patience.has_passed() {
-        signals.sleep(&[], Moment::after(Duration::from_millis(2)))?;
-    }
-    Ok(())
 }

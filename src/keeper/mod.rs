@@ -11,5 +11,5 @@ mod protocol;
 mod reservation;
 mod server;
 
-pub use self::client::{KeeperHandle, await_reservations};
+pub use self::client::KeeperHandle;
 pub use self::protocol::{HoldPurpose, HoldTarget};

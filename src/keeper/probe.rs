@@ -20,9 +20,10 @@ type Answer<T> = std::result::Result<T, String>;
 fn ask<T: Serialize + DeserializeOwned>(
     signals: &Signals,
     until: Moment,
+    on_slow: &dyn Fn(),
     question: impl FnOnce() -> Answer<T>,
 ) -> Result<Answer<T>> {
-    match helper::ask(signals, until, question)? {
+    match helper::start_asking(question)?.channel.receive_slowly(signals, until, on_slow)? {
         Reply::Got(answer) => Ok(answer),
         Reply::Late => Err(no_answer()),
         Reply::Gone(ending) => Ok(Err(format!("the helper that asks libcuda {ending}"))),
@@ -34,13 +35,13 @@ fn devices() -> CudaView {
 }
 
 /// What the plain command would see.
-pub fn inherited_view(signals: &Signals, until: Moment) -> Result<CudaView> {
-    ask(signals, until, devices)
+pub fn inherited_view(signals: &Signals, until: Moment, on_slow: &dyn Fn()) -> Result<CudaView> {
+    ask(signals, until, on_slow, devices)
 }
 
 /// What a job's indices refer to.
 pub fn pci_view(signals: &Signals, until: Moment) -> Result<CudaView> {
-    ask(signals, until, || {
+    ask(signals, until, &|| {}, || {
         set_variable(MASK, None);
         set_variable(ORDER, Some("PCI_BUS_ID"));
         devices()
@@ -49,7 +50,7 @@ pub fn pci_view(signals: &Signals, until: Moment) -> Result<CudaView> {
 
 /// Makes a context on `gpu`. Returns NVML's free memory before that, then CUDA's and NVML's with it.
 pub fn free_memory(gpu: &Uuid, signals: &Signals, until: Moment) -> Result<Answer<[Mib; 3]>> {
-    ask(signals, until, || {
+    ask(signals, until, &|| {}, || {
         set_variable(MASK, Some(&gpu.0));
         let driver = Driver::open().map_err(|failure| crate::error::Error::from(failure).message)?;
         let unit = driver.units.iter().find(|unit| unit.uuid == *gpu).ok_or("the GPU is gone")?;

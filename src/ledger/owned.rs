@@ -16,7 +16,6 @@ use nix::sys::time::TimeSpec;
 use serde::Serialize;
 
 use super::folder::{CAREFULLY, Folder, leads_to, unmasked};
-use super::format::claim_id;
 use super::locked;
 use crate::error::Result;
 use crate::grant::Id;
@@ -104,11 +103,6 @@ impl OwnedRecord {
 
     pub fn filing(&self) -> Filing {
         Filing { path: self.path(), inode: self.file.metadata().ok().map(|file| file.ino()) }
-    }
-
-    /// `None` for a record that is no claim.
-    pub fn claim_id(&self) -> Option<Id> {
-        claim_id(&self.name)
     }
 }
 

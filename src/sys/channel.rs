@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,21 @@ impl Channel {
     /// For the main process, where a signal ends the wait.
     pub fn receive<T: DeserializeOwned>(&mut self, signals: &Signals, until: Moment) -> Result<Reply<T>> {
         self.receive_by(|fd| Ok(signals.sleep(&[fd], until)?.is_some()))
+    }
+
+    /// Like `receive`, and calls `on_slow` every two seconds meanwhile.
+    pub fn receive_slowly<T: DeserializeOwned>(
+        &mut self,
+        signals: &Signals,
+        until: Moment,
+        on_slow: &dyn Fn(),
+    ) -> Result<Reply<T>> {
+        loop {
+            match self.receive(signals, until.min(Moment::after(Duration::from_secs(2))))? {
+                Reply::Late if !until.has_passed() => on_slow(),
+                reply => return Ok(reply),
+            }
+        }
     }
 
     /// For helpers.

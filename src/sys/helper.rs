@@ -122,7 +122,12 @@ pub fn ask<T: Serialize + DeserializeOwned>(
     until: Moment,
     work: impl FnOnce() -> T,
 ) -> Result<Reply<T>> {
-    Helper::start(c"gpurun-helper", |channel| channel.send(&work()))?.channel.receive(signals, until)
+    start_asking(work)?.channel.receive(signals, until)
+}
+
+/// Starts a helper whose one message is what `work` returns.
+pub fn start_asking<T: Serialize>(work: impl FnOnce() -> T) -> Result<Helper> {
+    Helper::start(c"gpurun-helper", |channel| channel.send(&work()))
 }
 
 /// Ends a helper at once, from any thread, without running the exit handlers of loaded libraries.

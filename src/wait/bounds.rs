@@ -2,20 +2,17 @@
 
 use super::context::Context;
 use super::delay::{Attempt, Delay, Interruption};
+use super::enclosing::Enclosing;
 use super::spec::ClaimSpec;
 use crate::error::{Error, Result};
 use crate::gpu::visible::{self, VisibleGpus};
 use crate::gpu::{Fault, Gpu, Snapshot, ids, slurm};
-use crate::grant::{CLAIM, Id, Uuid};
+use crate::grant::{Id, Uuid};
 use crate::keeper::probe;
 use crate::ledger::Claim;
-use crate::ledger::format::ClaimKind;
 use crate::policy::enclosing;
 use crate::policy::never::{self, Never};
 use crate::request::{Ids, Request};
-use crate::sys::process::lineage;
-use crate::sys::startup::variable;
-use crate::sys::user::our_uid;
 use crate::units::Mib;
 use crate::view;
 
@@ -116,39 +113,6 @@ impl Bounds {
     }
 }
 
-/// The claims that this launch runs under.
-pub struct Enclosing<'a> {
-    /// The one to draw on.
-    pub parent: Option<&'a Claim>,
-    /// The environment names it, or a claim that it is part of.
-    is_named: bool,
-    /// Those that last as long as one of our ancestors, innermost first.
-    ancestors: Vec<&'a Claim>,
-}
-
-impl<'a> Enclosing<'a> {
-    pub fn find(spec: &ClaimSpec<'_>, claims: &'a [Claim]) -> Self {
-        // tmux and sbatch copy environments, so the variable alone proves nothing.
-        let can_lend = |claim: &&Claim| {
-            claim.user == our_uid()
-                && matches!(claim.record.kind, ClaimKind::Job | ClaimKind::Pick)
-                && slurm::job().is_none_or(|job| claim.record.slurm_job == Some(job))
-                && !spec.encloses(claim, claims)
-        };
-        let lenders: Vec<&Claim> = claims.iter().filter(can_lend).collect();
-        if lenders.is_empty() {
-            return Self { parent: None, is_named: false, ancestors: Vec::new() };
-        }
-        let lender = |id: Id| lenders.iter().copied().find(|claim| claim.id == id);
-        let named = variable(CLAIM).and_then(|id| lender(id.parse().ok()?));
-        // A nested gpurun that was exec'd shares its parent's PID, and is the younger claim.
-        let held_by = |pid: u32| lenders.iter().rev().copied().filter(move |claim| claim.pid == Some(pid));
-        let ancestors: Vec<&Claim> = lineage(std::process::id()).flat_map(held_by).collect();
-        let is_in_named = |claim: &&Claim| named.is_none_or(|named| enclosing::is_within(claim, named.id, claims));
-        Self { parent: ancestors.iter().copied().find(is_in_named).or(named), is_named: named.is_some(), ancestors }
-    }
-}
-
 /// The limits that this launch inherits.
 pub fn inherited(cx: Context<'_>, snapshot: &Snapshot, is_nested: bool) -> Result<VisibleGpus> {
     let (filter, until) = (&cx.spec.options.filter, cx.spec.patience());
@@ -159,7 +123,9 @@ pub fn inherited(cx: Context<'_>, snapshot: &Snapshot, is_nested: bool) -> Resul
         return Err(Error::no_gpu("the NVIDIA driver shows no GPU")
             .hint("see nvidia-smi; start a container with --gpus all, a SLURM job with --gres"));
     }
-    let visible = VisibleGpus::inherited(snapshot, || probe::inherited_view(cx.signals, until))?;
+    let visible = VisibleGpus::inherited(snapshot, || {
+        probe::inherited_view(cx.signals, until, &|| cx.progress.report_delay(&Delay::CudaSilent))
+    })?;
     if cx.spec.taken.is_empty() {
         for warning in visible.warning.iter().chain(&visible::idle_selectors(filter, snapshot)) {
             cx.reporter.warn(warning);

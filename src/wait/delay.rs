@@ -5,6 +5,9 @@ use crate::gpu::nvidia::nvml::DriverFailure;
 
 pub enum Delay {
     DriverSilent,
+    CudaSilent,
+    /// The keeper, where it can be seen from here, of the reservation that we take over.
+    ReservationSilent(Option<u32>),
     /// Retried for a while, then final.
     Passing(Error),
     /// No helper can be started. One who is in the queue waits that out.

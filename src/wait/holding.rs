@@ -41,7 +41,9 @@ impl<'a> Holding<'a> {
     /// Has a keeper ready to hold, if we need one.
     pub fn prepare(&mut self, look: &Look) -> Attempt<()> {
         self.start_keeper(&look.usable())?;
-        match self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.ready(self.cx.signals, self.cx.spec.patience())) {
+        let cx = self.cx;
+        let on_slow = || cx.progress.report_delay(&Delay::CudaSilent);
+        match self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.ready(cx.signals, cx.spec.patience(), &on_slow)) {
             Ok(()) => self.has_worked = true,
             Err(error) if self.has_worked && error.kind == ErrorKind::Failed => {
                 self.release();
@@ -85,8 +87,11 @@ impl<'a> Holding<'a> {
         // CUDA shows a process only one MIG slice, so the keeper that waited may have the wrong one.
         self.keeper.take_if(|keeper| !targets.iter().all(|target| keeper.reaches(&target.gpu)));
         self.start_keeper(&look.uuids(placements.iter().map(|placement| placement.gpu)))?;
-        let Context { signals, spec, .. } = self.cx;
-        self.keeper.as_mut().map_or(Ok(true), |keeper| keeper.take(look.us.id, targets, signals, spec.patience()))
+        let Context { signals, spec, progress, .. } = self.cx;
+        let on_slow = || progress.report_delay(&Delay::CudaSilent);
+        self.keeper
+            .as_mut()
+            .map_or(Ok(true), |keeper| keeper.take(look.us.id, targets, signals, spec.patience(), &on_slow))
     }
 }
 

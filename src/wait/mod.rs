@@ -6,6 +6,7 @@ mod context;
 mod decide;
 mod delay;
 mod driver;
+mod enclosing;
 mod entry;
 mod exits;
 mod granted;
@@ -13,11 +14,13 @@ mod holding;
 mod look;
 mod observe;
 mod prompt;
+mod record;
 mod records;
 mod report;
 mod schedule;
 mod sleep;
 mod spec;
+mod takeover;
 
 use std::time::Duration;
 
@@ -36,7 +39,6 @@ use self::sleep::{Sleeper, Upkeep};
 pub use self::spec::ClaimSpec;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
-use crate::keeper;
 use crate::ledger::Ledger;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
@@ -134,9 +136,11 @@ impl Wait<'_> {
         };
         entry.leave(&look.ledger, &look.entries.tickets);
         cx.progress.report_each_gpu(&look);
-        keeper::await_reservations(&look.ledger, &record, &look.entries, cx.signals)?;
+        takeover::await_reservations(*cx, &record, &look)?;
         let (keeper, usable, waited) = (holding.keeper.take(), look.usable().len(), cx.progress.waited());
-        Ok(Some(Granted { id: look.us.id, keeper, claim, record, usable, snapshot: look.snapshot, waited }))
+        // A repeated pick has the id of the one that it replaces.
+        let id = entry.waiter.record.replaces.unwrap_or(look.us.id);
+        Ok(Some(Granted { id, keeper, claim, record, usable, snapshot: look.snapshot, waited }))
     }
 
     fn sleep(&mut self, mut look: Look, mut standing: Standing) -> Attempt<()> {

@@ -1,9 +1,10 @@
 //! Reads the ledger and the driver.
 
-use super::bounds::{self, Bounds, Enclosing};
+use super::bounds::{self, Bounds};
 use super::context::Context;
 use super::delay::{Attempt, Delay};
 use super::driver::DriverLink;
+use super::enclosing::Enclosing;
 use super::entry::QueueEntry;
 use super::look::Look;
 use super::records::CachedRecords;

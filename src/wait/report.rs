@@ -33,6 +33,11 @@ impl<'a> Progress<'a> {
     pub fn report_delay(&self, delay: &Delay) {
         let text = match delay {
             Delay::DriverSilent => "the NVIDIA driver does not answer".to_owned(),
+            Delay::CudaSilent => "CUDA does not answer".to_owned(),
+            Delay::ReservationSilent(keeper) => {
+                let pid = keeper.map(|pid| format!(" (PID {pid})")).unwrap_or_default();
+                format!("your reservation's keeper{pid} does not let go of the GPU, and may be stopped")
+            }
             Delay::Passing(error) | Delay::OutOfProcesses(error) => format!("{}; trying again", error.message),
             Delay::LedgerBlocked(Some(pid)) => {
                 format!("the ledger is locked by {}, which may be stopped", self.names.process(*pid))

@@ -43,8 +43,6 @@ impl Pick {
             ClaimSpec { holder, span, ids: self.ids, ..ClaimSpec::new(&self.options, ClaimKind::Pick, &program) };
         let exports = Exports::unwind(&spec);
         let mut granted = wait::until_granted(&spec, None, &signals, &reporter)?;
-        // A repeated pick has the id of the one that it replaces.
-        granted.id = granted.claim.claim_id().unwrap_or(granted.id);
         if let Some(holder) = holder {
             wait::patiently(&signals, &reporter, || vouch_for(holder, &granted, &signals))?;
         }

@@ -1,0 +1,68 @@
+//! The record that a claim is filed with.
+
+use std::time::Duration;
+
+use super::look::Look;
+use super::spec::ClaimSpec;
+use crate::gpu::slurm;
+use crate::ledger::Claim;
+use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
+use crate::policy::Placement;
+use crate::request::HoldMode;
+use crate::sys::process::{Identity, boot_id};
+use crate::units::{Mib, Moment};
+
+pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], look: &Look) -> ClaimRecord {
+    let share = |&Placement { gpu, mib, whole, parent, .. }: &Placement| Share {
+        uuid: look.snapshot.gpus[gpu].uuid.clone(),
+        mib,
+        whole,
+        parent,
+    };
+    let gpus: Vec<Share> = placements.iter().map(share).collect();
+    let is_final = kind != ClaimKind::Gathering;
+    let granted = Moment::now();
+    ClaimRecord {
+        format: FORMAT,
+        boot: boot_id().to_owned(),
+        holder: if is_final { spec.holder } else { Some(Identity::of(std::process::id())) },
+        until: spec.span.filter(|_| is_final).map(|span| (granted + span).min(spec.latest_end)),
+        shared_outside: gpus.iter().filter(|it| is_shared_outside(it, look)).map(|it| it.uuid.clone()).collect(),
+        gpus,
+        kind,
+        label: spec.label.clone(),
+        granted,
+        slurm_job: slurm::job(),
+        used_before: Vec::new(),
+        hold: if is_final { spec.hold } else { Some(HoldMode::UntilCuda) },
+        keep_warm: spec.keep_warm && is_final,
+        place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),
+    }
+}
+
+/// Whether `share` is all of an enclosing job's part of a GPU, but not all of the GPU.
+fn is_shared_outside(share: &Share, look: &Look) -> bool {
+    let job = share.parent.and_then(|id| look.entries.claim(id)).filter(|it| it.record.kind != ClaimKind::Reservation);
+    let shares_gpu = |job: &Claim| {
+        job.record.shared_outside.contains(&share.uuid) || job.share_of(&share.uuid).is_some_and(|(it, _)| !it.whole)
+    };
+    share.whole && job.is_some_and(shares_gpu)
+}
+
+/// What a holder has allocated already will count as the claim's, so it must not eat into the promise.
+pub fn as_filed(record: &ClaimRecord, placements: &[Placement]) -> ClaimRecord {
+    let mut filed = record.clone();
+    if record.holder.is_some() && placements.iter().any(|placement| placement.used_before > Mib::ZERO) {
+        filed.used_before = placements.iter().map(|placement| placement.used_before).collect();
+        filed.gpus.iter_mut().zip(&filed.used_before).for_each(|(share, &used)| share.mib = share.mib + used);
+    }
+    filed
+}
+
+/// Claims are read oldest first, so `record` must stay between those that it draws on and its steps. Its
+/// time must change all the same: by that alone, every version sees under the lock that a claim has changed.
+pub fn take_place_of(replaced: &Claim, record: &mut ClaimRecord, look: &Look) {
+    let parents = record.gpus.iter().filter_map(|share| look.entries.claim(share.parent?));
+    let latest = parents.map(|parent| parent.record.granted).fold(replaced.record.granted, Moment::max);
+    (record.granted, record.place) = (latest + Duration::from_nanos(1), replaced.record.place);
+}

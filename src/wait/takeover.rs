@@ -1,0 +1,95 @@
+//! Waiting, with the claim made, for a reservation to make way for it.
+
+use std::time::Duration;
+
+use super::context::Context;
+use super::delay::Delay;
+use super::look::Look;
+use super::observe::Observer;
+use crate::error::Result;
+use crate::gpu::nvidia::nvml::Extras;
+use crate::gpu::{Gpu, Snapshot};
+use crate::grant::Uuid;
+use crate::ledger::format::{ClaimKind, ClaimRecord, Share};
+use crate::ledger::{Claim, Waiter};
+use crate::request::HoldMode;
+use crate::timing::SHORT_TICK;
+use crate::units::{Mib, Moment};
+
+/// A keeper needs about 100 ms to drop its context. After this long, the user is told.
+const SLOW_KEEPER: Duration = Duration::from_secs(1);
+/// How long to look for released memory, which another process may have taken meanwhile.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Waits until the reservations that `record` takes over are ready for its job: their contexts
+/// gone and, for a job that sizes itself from NVML, its memory released.
+pub fn await_reservations(cx: Context<'_>, record: &ClaimRecord, look: &Look) -> Result<()> {
+    let is_reservation = |claim: &Claim| claim.record.kind == ClaimKind::Reservation;
+    if !record
+        .gpus
+        .iter()
+        .any(|share| share.parent.and_then(|parent| look.entries.claim(parent)).is_some_and(is_reservation))
+    {
+        return Ok(());
+    }
+    let is_in_the_way = |claim: &Claim| {
+        record.gpus.iter().filter(|ours| ours.parent == Some(claim.id)).any(|ours| {
+            claim.share_of(&ours.uuid).is_some_and(|(theirs, kept)| {
+                let may_stay = if ours.whole { Mib::ZERO } else { theirs.mib - ours.mib };
+                kept.has_context || (record.hold == Some(HoldMode::UntilExec) && kept.held > may_stay)
+            })
+        })
+    };
+    let slow = Moment::after(SLOW_KEEPER);
+    // Starting regardless would run the job out of memory, so only the timeout ends this wait.
+    while let Some(reservation) = look.ledger.claims()?.iter().find(|it| is_reservation(it) && is_in_the_way(it)) {
+        let has_given_up = cx.spec.patience().has_passed();
+        if slow.has_passed() || has_given_up {
+            cx.progress.report_delay(&Delay::ReservationSilent(reservation.kept.iter().find_map(|kept| kept.keeper)));
+        }
+        if has_given_up {
+            return Err(cx.progress.give_up());
+        }
+        cx.signals.sleep(&[], Moment::after(if slow.has_passed() { SHORT_TICK } else { Duration::from_millis(2) }))?;
+    }
+    Ok(())
+}
+
+/// Whether this picks from a reservation for a process that may be on the GPU already. The keeper would
+/// never see it arrive, and it may allocate as soon as we return, so the memory must be free by then.
+pub fn cannot_await_cuda(record: &ClaimRecord, us: &Waiter, look: &Look) -> bool {
+    let is_reserved = |share: &&Share| {
+        share.parent.and_then(|id| look.entries.claim(id)).is_some_and(|it| it.record.kind == ClaimKind::Reservation)
+    };
+    let may_be_there = |share: &Share| {
+        let mut listed = look.snapshot.gpus.iter().filter(|gpu| gpu.uuid == share.uuid).flat_map(Gpu::listed);
+        listed.any(|process| !look.snapshot.pids_are_ours || us.record.processes.contains(&process.pid))
+    };
+    record.kind == ClaimKind::Pick && record.gpus.iter().filter(is_reserved).any(may_be_there)
+}
+
+/// A keeper reports memory as released just before it is. A job's start covers that gap, but a running
+/// process has none, so this waits until the driver shows the memory as free.
+pub fn await_release(
+    cx: Context<'_>,
+    record: &ClaimRecord,
+    replaced: Option<&Claim>,
+    look: &Look,
+    observer: &mut Observer<'_>,
+) -> Result<()> {
+    let free = |snapshot: &Snapshot, gpu: &Uuid| Some(snapshot.gpus[snapshot.position(gpu)?].memory.free);
+    let expected = |share: &Share| {
+        let held = look.entries.claim(share.parent?)?.share_of(&share.uuid)?.1.held;
+        let had = replaced.and_then(|claim| claim.share_of(&share.uuid)).map_or(Mib::ZERO, |(had, _)| had.mib);
+        let due = if share.whole { held } else { held.min(share.mib - had) };
+        Some(share.mib.min(free(&look.snapshot, &share.uuid)? + due))
+    };
+    let patience = Moment::after(RELEASE_PATIENCE);
+    while let Ok((snapshot, _)) = observer.driver.snapshot(Extras { load: false, links: false })
+        && record.gpus.iter().any(|share| free(&snapshot, &share.uuid) < expected(share))
+        && !patience.has_passed()
+    {
+        cx.signals.sleep(&[], Moment::after(Duration::from_millis(2)))?;
+    }
+    cx.signals.check()
+}
