@@ -1,4 +1,5 @@
 # A notebook's first cell. It waits for a GPU, and claims it until the kernel ends.
+# Running it again replaces that claim.
 import os
 import subprocess
 

@@ -4,7 +4,7 @@ import os
 import unittest
 
 from case import GPU, TRAIN, Case, needs, report
-from rig import CUDA_JOB
+from rig import CUDA_JOB, until
 
 
 class Launch(Case):
@@ -19,6 +19,17 @@ class Launch(Case):
         self.assert_finishes(occupant)
         job.expect("trained")
         self.assert_finishes(job)
+
+    def test_waiters_that_all_differ_share_one_reader_and_all_start(self):
+        first = self.start("gpurun", *CUDA_JOB, "take=1", "say=up", "wait")
+        first.expect("up")
+        sizes = [GPU.capacity // 3 + 100 * n for n in range(12)]
+        jobs = [self.start("gpurun", "-m", f"{size}M", *CUDA_JOB, f"take={size - 1024}") for size in sizes]
+        for job in jobs:
+            job.expect("waiting")
+        until("they share a reader", lambda: list(self.rig.processes().values()).count("gpurun-nvml") == 1, 0.05)
+        for job in [first, *jobs]:
+            self.assert_finishes(job)
 
     @needs("torch")
     def test_twelve_jobs_at_once_of_a_quarter_each_all_finish(self):
