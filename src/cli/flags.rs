@@ -29,7 +29,7 @@ Values:
 Environment:
   GPURUN_MIN_FREE, GPURUN_MAX_UTIL, GPURUN_TIMEOUT, GPURUN_ONLY, GPURUN_EXCLUDE
   and GPURUN_IDS give defaults. GPURUN_DIR moves the ledger from /var/tmp/gpurun.
-  An inherited CUDA_VISIBLE_DEVICES is never left. The command gets
+  Only GPUs in an inherited CUDA_VISIBLE_DEVICES are chosen. The command gets
   CUDA_VISIBLE_DEVICES, CUDA_DEVICE_ORDER, GPURUN_UUIDS, GPURUN_COUNT,
   GPURUN_MEMORY_MIB, GPURUN_MEMORY_FRACTION and GPURUN_CLAIM.
 
