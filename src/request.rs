@@ -40,6 +40,12 @@ impl fmt::Display for Size {
 pub enum Count {
     Between(usize, usize),
     All,
+    /// So many ranks, which may share GPUs, each with between so many or else all. 0.1.1 does not know this
+    /// count, and so does not try to judge the request.
+    Ranks {
+        ranks: u16,
+        each: Option<(usize, usize)>,
+    },
 }
 
 impl Default for Count {
@@ -49,13 +55,21 @@ impl Default for Count {
 }
 
 impl Count {
-    /// The fewest and the most GPUs to take, where `usable` ones exist.
+    /// The fewest and the most GPUs that one process takes, where `usable` ones exist.
     pub fn bounds(self, usable: usize) -> (usize, usize) {
         let (least, most) = match self {
-            Self::Between(least, most) => (least, most),
-            Self::All => (usable, usable),
+            Self::Between(least, most) | Self::Ranks { each: Some((least, most)), .. } => (least, most),
+            Self::All | Self::Ranks { each: None, .. } => (usable, usable),
         };
         (least.max(1), most.max(least).max(1))
+    }
+
+    /// How many times over the request is to be met.
+    pub fn ranks(self) -> usize {
+        match self {
+            Self::Ranks { ranks, .. } => ranks.max(1).into(),
+            Self::Between(..) | Self::All => 1,
+        }
     }
 
     pub fn is_several(self) -> bool {
@@ -81,6 +95,24 @@ pub struct Request {
 impl Request {
     pub fn wants_idle(&self) -> bool {
         self.exclusive || self.min_free.is_none()
+    }
+
+    /// How many of its ranks fit in `amount` if each takes `size`. One always counts.
+    pub fn ranks_in(&self, amount: Mib, size: Mib) -> usize {
+        (amount.0 / size.0.max(1)).clamp(1, self.count.ranks() as u64) as usize
+    }
+
+    /// One request for `ranks` processes that each ask for this.
+    pub fn for_ranks(&self, ranks: usize, hold: Option<HoldMode>) -> Self {
+        let shared = |each| Count::Ranks { ranks: ranks.try_into().unwrap_or(u16::MAX), each };
+        let count = match self.count {
+            Count::Between(least, most) if self.wants_idle() => {
+                Count::Between(least.saturating_mul(ranks), most.saturating_mul(ranks))
+            }
+            Count::Between(least, most) => shared(Some((least, most))),
+            Count::All | Count::Ranks { .. } => shared(None),
+        };
+        Self { count, gather: hold.is_some() && count.ranks() == 1, ..self.clone() }
     }
 }
 

@@ -15,6 +15,7 @@ mod masks;
 mod nesting;
 mod pick;
 mod progress;
+mod ranks;
 mod recipes;
 mod refusals;
 mod reservation;

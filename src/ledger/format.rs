@@ -90,6 +90,9 @@ pub struct ClaimRecord {
     /// The GPUs that the enclosing job shares with others. There, `whole` keeps out only that job's other steps.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shared_outside: Vec<Uuid>,
+    /// For each of `gpus`, how many of the holder's ranks divide the share. Only the holder knows.
+    #[serde(skip)]
+    pub ranks_on: Vec<usize>,
 }
 
 impl ClaimRecord {

@@ -106,6 +106,7 @@ pub fn promise(chosen: &[Candidate], request: &Request, snapshot: &Snapshot) -> 
         parent: offer.parent,
         available: offer.available,
         used_before: offer.used_before,
+        ranks: 1,
     };
     chosen.iter().map(place).sorted_by_key(|placement| placement.gpu).collect()
 }

@@ -86,7 +86,10 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
     let needed = needed(card, requester.request);
     let is_bare = claims.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
     let available = match source {
-        None if is_bare => room.max(needed.min(card.gpu.capacity())),
+        None if is_bare => {
+            let ranks = requester.request.ranks_in(card.gpu.capacity(), needed);
+            room.max(Mib(needed.0.saturating_mul(ranks as u64)).min(card.gpu.capacity()))
+        }
         Some(source) if is_nested && claims[source].whole && claims[source].parent.is_none() => {
             room.max(unspent.min(room + OVERHEAD))
         }

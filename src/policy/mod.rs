@@ -10,6 +10,7 @@ pub mod never;
 pub mod order;
 mod plan;
 mod planner;
+mod sharing;
 #[cfg(test)]
 mod simulation;
 mod verdict;

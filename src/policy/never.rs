@@ -59,12 +59,12 @@ pub fn check(request: &Request, allowed: &[Uuid], parent: Option<&Claim>, snapsh
             return Err(Never::ParentIsShared);
         }
     }
+    let capacity = |gpu: &Gpu| match share(gpu) {
+        Some(share) if share.whole && share.parent.is_none() => share.mib.max(gpu.capacity()),
+        Some(share) => share.mib,
+        None => gpu.capacity(),
+    };
     if let Some(size) = request.min_free {
-        let capacity = |gpu: &Gpu| match share(gpu) {
-            Some(share) if share.whole && share.parent.is_none() => share.mib.max(gpu.capacity()),
-            Some(share) => share.mib,
-            None => gpu.capacity(),
-        };
         let largest = able.iter().map(|(_, gpu)| capacity(gpu)).max().unwrap_or_default();
         able.retain(|(_, gpu)| size.on(gpu.memory.total) <= capacity(gpu));
         if able.len() < needed {
@@ -73,5 +73,14 @@ pub fn check(request: &Request, allowed: &[Uuid], parent: Option<&Claim>, snapsh
     }
     let unknown: Vec<usize> =
         able.iter().filter(|(_, gpu)| request.max_util.is_some() && gpu.load.is_none()).map(|&(p, _)| p).collect();
-    if able.len() - unknown.len() < needed { Err(Never::LoadUnknown { gpu: unknown[0] }) } else { Ok(()) }
+    if able.len() - unknown.len() < needed {
+        return Err(Never::LoadUnknown { gpu: unknown[0] });
+    }
+    let ranks_on = |gpu: &Gpu| match request.min_free.filter(|_| !request.exclusive && !gpu.is_single_process) {
+        Some(size) => request.ranks_in(capacity(gpu), size.on(gpu.memory.total)),
+        None => 1,
+    };
+    let room: usize = able.iter().filter(|(at, _)| !unknown.contains(at)).map(|(_, gpu)| ranks_on(gpu)).sum();
+    let needed = needed.saturating_mul(request.count.ranks());
+    if room < needed { Err(Never::TooFew { present: room, needed }) } else { Ok(()) }
 }

@@ -9,6 +9,7 @@ use super::fit::{self, Requester};
 use super::input::PolicyInput;
 use super::never;
 use super::order::Contender;
+use super::sharing;
 use super::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};
 use crate::grant::{Id, Uuid};
 use crate::ledger::Waiter;
@@ -83,11 +84,12 @@ impl<'a> Planner<'a> {
             let requester =
                 Requester { request, user: waiter.ticket.user, parent, processes: &waiter.record.processes };
             let case = Case { id, contender, requester, least, most };
-            let (candidates, reason) = self.survey(&case);
+            let (candidates, mut reason) = self.survey(&case);
             verdict.qualifying = candidates.iter().map(|candidate| candidate.gpu).collect();
-            if candidates.len() >= least {
+            if sharing::for_each_rank(&candidates, request) >= least {
                 (verdict.decision, granted) = self.grant(&case, &candidates, reason);
             } else {
+                sharing::explain_shortage(&mut reason, &candidates, request);
                 let gathers = if request.gather { self.gather(&case, candidates) } else { Vec::new() };
                 verdict.decision =
                     Decision::Wait { reason, closes: self.starved_of(&case, sweeps), gathers, is_settling: false };
@@ -188,10 +190,14 @@ impl<'a> Planner<'a> {
         let ours = self.viewpoint.filter(|_| self.is_us(case.id));
         let is_settled = |gpu: usize| ours.is_none_or(|ours| (ours.is_settled)(&snapshot.gpus[gpu].uuid));
         let ready: Vec<Candidate> = candidates.iter().copied().filter(|candidate| is_settled(candidate.gpu)).collect();
-        let starts = ready.len() >= case.least;
+        let starts = sharing::for_each_rank(&ready, request) >= case.least;
         let pool = if starts { &ready } else { candidates };
-        let chosen = choose::best_set(pool, case.most.min(pool.len()), snapshot);
-        let placements = choose::promise(&chosen, request, snapshot);
+        let count = case.most.min(sharing::for_each_rank(pool, request));
+        let chosen = choose::best_set(pool, count, snapshot);
+        let placements = match request.count.ranks() {
+            1 => choose::promise(&chosen, request, snapshot),
+            _ => sharing::promise(pool, count, request, snapshot),
+        };
         for (gpu, obstacle) in &mut reason.each {
             *obstacle = obstacle.or((!is_settled(*gpu)).then_some(Obstacle::Settling));
         }
@@ -236,7 +242,8 @@ impl<'a> Planner<'a> {
 
     /// The GPUs to close, if the contender could start but for jobs that overtook it.
     fn starved_of(&self, case: &Case<'_>, sweeps: &Sweeps) -> Vec<usize> {
-        let mut within_reach: Vec<(Option<Moment>, usize)> = Vec::new();
+        let mut within_reach: Vec<(Option<Moment>, usize, usize)> = Vec::new();
+        let room = |candidate: Candidate| sharing::room_for(&candidate.offer, case.requester.request);
         for &gpu in &case.contender.allowed {
             let is_swept = |claim: &CardClaim| sweeps.get(&claim.user).is_some_and(|gpus| gpus[gpu]);
             let overtook = |claim: &CardClaim| match claim.kind {
@@ -254,17 +261,23 @@ impl<'a> Planner<'a> {
                     && others().next().is_some()
                     && fit::has_nothing_to_load_it(&cleared, case.requester)
             };
-            if self.consider(case, gpu, &cleared).map_or_else(is_loaded_by_them, |_| true) {
-                let is_ready = self.consider(case, gpu, card).is_ok();
-                within_reach.push((others().map(|claim| claim.granted).max().filter(|_| !is_ready), gpu));
+            let ranks = self.consider(case, gpu, &cleared).map_or_else(|it| is_loaded_by_them(it).into(), room);
+            if ranks > 0 {
+                let is_ready = self.consider(case, gpu, card).is_ok_and(|candidate| room(candidate) >= ranks);
+                within_reach.push((others().map(|claim| claim.granted).max().filter(|_| !is_ready), gpu, ranks));
             }
         }
-        if within_reach.len() < case.least {
+        let mut missing = case.least.saturating_mul(case.requester.request.count.ranks());
+        if within_reach.iter().map(|&(.., ranks)| ranks).sum::<usize>() < missing {
             return Vec::new();
         }
         // Closed GPUs get no newer overtakers, so this choice moves only to GPUs that will be free sooner.
         within_reach.sort_unstable();
-        let mut closes: Vec<usize> = within_reach.into_iter().take(case.least).map(|(_, gpu)| gpu).collect();
+        let mut closes = Vec::new();
+        for (_, gpu, ranks) in within_reach {
+            closes.extend((missing > 0).then_some(gpu));
+            missing = missing.saturating_sub(ranks);
+        }
         closes.sort_unstable();
         closes
     }

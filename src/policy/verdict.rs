@@ -83,6 +83,8 @@ pub struct Placement {
     pub available: Mib,
     /// What the processes of a pick had there before it. `mib` comes on top.
     pub used_before: Mib,
+    /// How many of the request's ranks divide `mib`.
+    pub ranks: usize,
 }
 
 #[derive(Clone, Debug)]

@@ -40,6 +40,8 @@ impl Bounds {
             let is_unreadable = snapshot.gpus.iter().any(|gpu| matches!(gpu.fault, Some(Fault::Unreadable(_))));
             let may_pass = is_unreadable || (has_waited && !matches!(never, Never::TooLarge { .. }));
             bounds = Self::beside(spec, visible, enclosing, snapshot).ok_or_else(|| -> Interruption {
+                let fits = |request| never::check(request, &bounds.allowed, parent, snapshot).is_ok();
+                spec.has_too_many_ranks.set(spec.request_of_each.is_some_and(fits));
                 if may_pass { Delay::Passing(error).into() } else { error.into() }
             })?;
         }

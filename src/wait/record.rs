@@ -34,6 +34,7 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
         granted,
         slurm_job: slurm::job(),
         used_before: Vec::new(),
+        ranks_on: placements.iter().map(|placement| placement.ranks).collect(),
         hold: if is_final { spec.hold } else { Some(HoldMode::UntilCuda) },
         keep_warm: spec.keep_warm && is_final,
         place: look.own_verdict().map(|verdict| verdict.place).unwrap_or_default(),

@@ -1,5 +1,7 @@
 //! What a wait is for.
 
+use std::cell::Cell;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -10,8 +12,9 @@ use crate::grant::Uuid;
 use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, Label};
 use crate::policy::enclosing;
-use crate::request::{HoldMode, Ids, WaitOptions};
+use crate::request::{HoldMode, Ids, Request, WaitOptions};
 use crate::sys::process::{Identity, lineage};
+use crate::sys::signals::first_ready;
 use crate::sys::user::our_uid;
 use crate::units::Moment;
 
@@ -34,6 +37,12 @@ pub struct ClaimSpec<'a> {
     pub ids: Ids,
     /// GPUs that an earlier request of ours has got.
     pub taken: Vec<Uuid>,
+    /// The other ranks that this request is for. Each becomes readable when that rank leaves.
+    pub siblings: Vec<BorrowedFd<'a>>,
+    /// What each of the ranks asks for.
+    pub request_of_each: Option<&'a Request>,
+    /// Set by the wait: any one of the ranks could start, but never all of them.
+    pub has_too_many_ranks: Cell<bool>,
 }
 
 impl<'a> ClaimSpec<'a> {
@@ -51,6 +60,9 @@ impl<'a> ClaimSpec<'a> {
             keep_warm: false,
             ids: Ids::Auto,
             taken: Vec::new(),
+            siblings: Vec::new(),
+            request_of_each: None,
+            has_too_many_ranks: Cell::new(false),
         }
     }
 
@@ -102,12 +114,15 @@ impl<'a> ClaimSpec<'a> {
     }
 
     /// Until when the driver and the ledger's lock are waited for.
-    pub(super) fn patience(&self) -> Moment {
+    pub fn patience(&self) -> Moment {
         if self.is_single_look() { self.arrived + SINGLE_LOOK } else { self.deadline() }
     }
 
     /// Fails if the claim is for another process, and that has ended.
     pub(super) fn check_holder(&self) -> Result<()> {
+        if !self.siblings.is_empty() && first_ready(&self.siblings, Moment(0)).is_some() {
+            return Err(Error::failed("one of the job's ranks has ended"));
+        }
         match self.holder.filter(|holder| holder.pid != std::process::id() && !holder.is_alive()) {
             Some(holder) => Err(Error::failed(format!("there is no process {}", holder.pid))
                 .hint("--pid must name one that outlasts the wait, like $$")),

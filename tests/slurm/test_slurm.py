@@ -67,6 +67,27 @@ class Allocations(ClusterTest):
     def test_tasks_stay_on_the_gpus_that_they_are_bound_to(self) -> None:
         job = self.submit(f"srun --label gpurun -n all {DEVICES}", "--ntasks=2", "--gpus-per-task=1")
         self.assert_ends(job, SUCCESS, "0: sees 0.", "1: sees 1.")
+        self.assertNotIn("warning", job.output())
+
+    def test_tasks_of_a_step_wait_as_one_and_get_gpus_in_order(self) -> None:
+        self.cluster.on("n1", "gpusim", "set", "0", "ghost=20G")
+        job = self.submit(f"srun --label gpurun {DEVICES}", "--ntasks=2", "--gres=gpu:2")
+        job.wait_for("1 of 2 GPUs ready")
+        self.assertEqual(len(self.status()["queue"]), 1)
+        self.assertNotIn("sees", job.output())
+        self.cluster.on("n1", "gpusim", "set", "0", "ghost=0")
+        self.assert_ends(job, SUCCESS, "0: sees 0.", "1: sees 1.")
+
+    def test_each_nodes_tasks_are_a_group_of_their_own(self) -> None:
+        step = f"srun --label gpurun -m 10G {DEVICES}"
+        job = self.submit(step, "--nodes=2", "--ntasks=5", "--ntasks-per-node=3", "--gres=gpu:2", nodes="n1,n2")
+        self.assert_ends(job, SUCCESS, *(f"{task}: sees {gpu}." for task, gpu in enumerate((0, 1, 0, 0, 1))))
+        self.assertNotIn("have called gpurun", job.output())
+
+    def test_more_tasks_than_gpus_take_turns_after_one_warning(self) -> None:
+        job = self.submit(f"srun gpurun {DEVICES}", "--ntasks=3", "--gres=gpu:2")
+        self.assert_ends(job, SUCCESS)
+        self.assertEqual((job.output().count("sees"), job.output().count("MPI program would hang")), (3, 1))
 
     def test_step_without_gpus_does_not_use_the_batch_hosts_list(self) -> None:
         self.allocate_first_gpu("n2")

@@ -2,12 +2,14 @@
 
 mod command;
 mod limit;
+mod ranks;
 mod warnings;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
 
 use self::command::Command;
+use self::ranks::Rank;
 use self::warnings::Warnings;
 use super::environment::Variables;
 use crate::error::{ErrorKind, Result};
@@ -43,8 +45,13 @@ impl Launch {
             ids: self.ids,
             ..ClaimSpec::new(&self.options, format::ClaimKind::Job, &command.name())
         };
+        let rank = Rank::of_this_process();
+        let outcome = match rank {
+            Some(rank) => ranks::until_granted(rank, &spec, reader, &signals, &reporter),
+            None => wait::until_granted(&spec, reader, &signals, &reporter),
+        };
         // Lives until the exec, and is given back if that fails.
-        let _claim = match wait::until_granted(&spec, reader, &signals, &reporter) {
+        let _claim = match outcome {
             Ok(granted) => {
                 if let Some(warning) = warnings.once_granted(granted.record.gpus.len()) {
                     reporter.warn(&warning);
@@ -58,6 +65,7 @@ impl Launch {
             }
             Err(error) => return Err(error),
         };
+        rank.into_iter().for_each(Rank::mark_as_served);
         signals.check()?;
         drop(signals);
         Err(command.exec())
