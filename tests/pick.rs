@@ -113,11 +113,19 @@ fn a_pick_for_the_same_process_replaces_the_earlier_one() {
         assert_eq!((host.claim_files().len(), host.available()), (1, vec![left, 24096]));
     }
     until("one helper is left", || host.helpers("gpurun-pick").len() == 1);
-    assert_eq!(host.run(&pick_for(&process, "-m 5G --only 1")).succeeds().stdout, "1\n");
-    assert_eq!(host.available(), [24096, 18976]);
     assert_eq!(host.run(&pick_for(&process, "-m 5G -n 2")).succeeds().stdout, "0,1\n");
     host.run(&pick_for(&process, "-m 5G -n 2 >/dev/full")).fails(125, "cannot write");
     assert_eq!(host.available(), [18976; 2]);
+}
+
+#[test]
+fn a_pick_that_excludes_the_earlier_ones_gpu_leaves_that_claim_alone() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let process = notebook(&host, "say=running");
+    for options in ["-m 20G --only 0", "-m 5G --only 1", "-m 5G --only 1"] {
+        host.run(&pick_for(&process, options)).succeeds();
+    }
+    assert_eq!(host.available(), [3616, 18976]);
 }
 
 #[test]

@@ -73,7 +73,7 @@ pub fn commit(
     }
     // A step whose job has ended has a place in the queue like anyone else, and a different plan.
     let has_lost_parent = us.record.parent.is_some_and(|parent| look.entries.claim(parent).is_none());
-    let replaced = cx.spec.replaced(&look.entries.claims);
+    let replaced = cx.spec.replaced(&look.entries.claims, &us.record.allowed);
     let is_as_planned = !has_lost_parent && replaced.map(|claim| claim.id) == us.record.replaces;
     let Some((kind, placements)) = wanted(cx.spec, look, holding).filter(|_| is_as_planned) else {
         return Ok(Commit::Outdated);

@@ -54,13 +54,13 @@ impl<'a> Observer<'a> {
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
         let mut bounds = Bounds::check(cx.spec, visible, &enclosing, &snapshot, entry.has_waited())?;
-        let replaced = cx.spec.replaced(&entries.claims);
+        let replaced = cx.spec.replaced(&entries.claims, &bounds.allowed);
         bounds = bounds.beside_callers(cx.spec, replaced, &snapshot)?;
         if let Some(replaced) = replaced {
             bounds = bounds.stay_on(replaced, &cx.spec.options.request, &entries.claims, &snapshot);
         }
         let Bounds { bars, allowed, parent } = bounds;
-        entry.waiter.record.replaces = replaced.map(|claim| claim.id);
+        entry.waiter.record.replaces = cx.spec.replaced(&entries.claims, &allowed).map(|claim| claim.id);
         entry.waiter.record.processes = cx.spec.processes(&snapshot, &entries.claims);
         entry.ask_for(&snapshot, allowed, parent, has_gathered);
         let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));

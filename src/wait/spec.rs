@@ -72,9 +72,9 @@ impl<'a> ClaimSpec<'a> {
         is_pick && self.holder.is_some() && claim.record.holder == self.holder && claim.user == our_uid()
     }
 
-    /// The claim that this one takes the place of.
-    pub fn replaced<'c>(&self, claims: &'c [Claim]) -> Option<&'c Claim> {
-        claims.iter().find(|claim| self.is_repeat_of(claim))
+    /// The claim that this one takes the place of. One on GPUs that are not `allowed` now may be in use, and stays.
+    pub fn replaced<'c>(&self, claims: &'c [Claim], allowed: &[Uuid]) -> Option<&'c Claim> {
+        claims.iter().find(|claim| self.is_repeat_of(claim) && allowed.iter().any(|gpu| claim.share_of(gpu).is_some()))
     }
 
     /// Whether `claim` is one that we repeat or is part of one, and so has nothing to lend us.
@@ -118,9 +118,13 @@ impl<'a> ClaimSpec<'a> {
         if self.is_single_look() { self.arrived + SINGLE_LOOK } else { self.deadline() }
     }
 
+    pub(super) fn has_lost_sibling(&self) -> bool {
+        !self.siblings.is_empty() && first_ready(&self.siblings, Moment(0)).is_some()
+    }
+
     /// Fails if the claim is for another process, and that has ended.
     pub(super) fn check_holder(&self) -> Result<()> {
-        if !self.siblings.is_empty() && first_ready(&self.siblings, Moment(0)).is_some() {
+        if self.has_lost_sibling() {
             return Err(Error::failed("one of the job's ranks has ended"));
         }
         match self.holder.filter(|holder| holder.pid != std::process::id() && !holder.is_alive()) {
