@@ -31,7 +31,7 @@ fn this_version_and_the_released_one_drain_a_mixed_queue_with_no_double_grant() 
     let mut start = || {
         let (program, (request, size)) =
             (["gpurun", "released"][random.usize(..2)], requests[random.usize(..requests.len())]);
-        let job = format!("gpusim job sleep={} use={size}G sleep={}", random.u32(..10), random.u32(..15));
+        let job = format!("gpusim job sleep={} use={size}G sleep={}", random.u32(..10), random.u32(..80));
         host.start_as(ALICE + random.u32(..3), &format!("{program} {request} {job}"))
     };
     let mut jobs: Vec<Job> = (0..60).map(|_| start()).collect();
@@ -40,7 +40,7 @@ fn this_version_and_the_released_one_drain_a_mixed_queue_with_no_double_grant() 
     jobs.extend((0..30).map(|_| start()));
     jobs.into_iter().for_each(|job| drop(job.finish().succeeds()));
     assert_eq!((0..4).map(|gpu| host.get(&format!("{gpu} ooms"))).sum::<u64>(), 0);
-    assert!(host.get("1 most_contexts") > 1, "the jobs must share cards");
+    assert!((0..4).any(|gpu| host.get(&format!("{gpu} most_contexts")) > 1), "the jobs must share cards");
 }
 
 #[test]

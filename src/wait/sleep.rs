@@ -116,6 +116,7 @@ impl<'a> Sleeper<'a> {
         let mut sources = self.exits.sources();
         let memory = sources.len();
         sources.extend(upkeep.driver.watch(schedule.memory).into_iter().chain(upkeep.entry.wake_socket()));
+        sources.extend(&self.cx.spec.siblings);
         let (ledger, stamp) = (look.ledger.clone(), look.ledger.stamp());
         drop(look);
         let woken_by = loop {
@@ -168,7 +169,8 @@ impl<'a> Sleeper<'a> {
             trim_heap();
             let until = until.min(spec.deadline()).min(looked + schedule::following(backlog, reporter.is_live()));
             let (entry, exit) = (&*upkeep.entry, ahead.pid.and_then(|pid| pidfd(pid).ok()));
-            let sources: Vec<BorrowedFd<'_>> = exit.iter().map(AsFd::as_fd).chain(entry.wake_socket()).collect();
+            let sources: Vec<BorrowedFd<'_>> =
+                exit.iter().map(AsFd::as_fd).chain(entry.wake_socket()).chain(spec.siblings.iter().copied()).collect();
             let tick = if is_next { RELIEF_TICK } else { HEARTBEAT };
             while signals.sleep(&sources, until.min(Moment::after(tick)))?.is_none() && !until.has_passed() {
                 entry.touch();
@@ -180,7 +182,7 @@ impl<'a> Sleeper<'a> {
             upkeep.heartbeat();
             self.was_prompted = upkeep.entry.receive().your_turn;
             let is_relief_due = is_next && !ledger.was_heard_from(ahead.ticket);
-            if self.was_prompted || is_relief_due || until.has_passed() {
+            if self.was_prompted || is_relief_due || until.has_passed() || spec.has_lost_sibling() {
                 break;
             }
             ledger = Ledger::open(ledger_path)?;
