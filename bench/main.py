@@ -25,6 +25,7 @@ REAL = {
         real.reaction,
         real.hand_over,
         real.back_to_back,
+        real.keeper,
         real.waiter,
         real.training,
         real.hold,

@@ -62,7 +62,8 @@ fn fail(status: i32) -> i32 {
 fn dispatch() -> Result<i32> {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     // NVML's start is most of a launch, so everything else is done meanwhile. A failure shows again later.
-    let reader = cli::looks_like_launch(&arguments).then(Reader::start).and_then(Result::ok);
+    let reader =
+        cli::looks_like_launch(&arguments).then(|| Reader::start_for(keeper::succeed_reader)).and_then(Result::ok);
     match cli::parse(arguments)? {
         Action::Launch(launch) => match launch.run(reader)? {},
         Action::Hold(hold) => hold.run()?,

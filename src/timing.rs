@@ -10,6 +10,8 @@ pub const SUSPENDED_AFTER: Duration = Duration::from_millis(3500);
 pub const RELIEF_TICK: Duration = Duration::from_millis(1400);
 /// A keeper that hears nothing from its waiter for this long releases what was gathered.
 pub const KEEPER_SILENCE: Duration = Duration::from_secs(4);
+/// How long a look waits for a keeper to say whether a claim outlasts its command.
+pub const KEEPER_DECISION: Duration = Duration::from_secs(1);
 /// How long a waiter whose turn has come is deferred to, beyond what its own options explain.
 pub const DEFERENCE: Duration = Duration::from_secs(2);
 /// The same for the waiters after one that was just passed over.
@@ -55,3 +57,5 @@ const _: () = assert!(is_within(&[DEFERENCE, SHORT_DEFERENCE, TICK], LONGEST_STA
 const _: () = assert!(is_within(&[TICK, SHARED_READER_PATIENCE], DEFERENCE));
 // The first to be passed over has no say again before the last has lost its own and somebody has started.
 const _: () = assert!(is_within(&[LONGEST_STALL], PASSED_OVER_FOR));
+// A waiter that waits for a keeper still counts as awake.
+const _: () = assert!(is_within(&[HEARTBEAT, KEEPER_DECISION], SUSPENDED_AFTER));

@@ -102,14 +102,6 @@ fn a_claim_survives_a_job_that_closes_every_descriptor() {
 }
 
 #[test]
-fn a_claim_does_not_live_on_in_a_daemon_that_the_job_left_behind() {
-    let host = Host::with_gpus(["24G"]);
-    let job = host.start("gpurun sh -c 'sleep 600 & echo running'").until_running();
-    until("the job has ended", || job.has_ended());
-    assert_eq!(host.chosen(""), Some(vec![0]));
-}
-
-#[test]
 fn a_claim_survives_hidepid_even_with_its_descriptor_closed() {
     if !can_unshare() {
         return skip("root, to mount /proc");

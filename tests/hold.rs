@@ -71,7 +71,6 @@ fn each_gpu_is_released_as_the_job_reaches_it() {
     assert_eq!([host.get("0 free"), host.get("1 free")], [HEADROOM, ALL - 526]);
     let _job = job.proceed().until_prints("first");
     assert_eq!(host.get("0 free"), ALL - 526);
-    until("the keeper has gone", || host.helpers("gpurun-keeper").is_empty());
 }
 
 #[test]

@@ -18,9 +18,11 @@ pub fn lock(file: &File) {
     fcntl(file, FcntlArg::F_SETLK(&first_byte)).unwrap();
 }
 
-/// Rewrites the claim of a job that has closed its descriptor, so that its record alone speaks for it.
+/// Rewrites the claim of a job that has closed its descriptor and lost its keeper, so that its record alone speaks for it.
 fn edited_claim(host: &Host, edit: impl FnOnce(&mut Value)) -> Job {
     let job = host.start("gpurun -m 10G gpusim job close-all say=running wait").until_running();
+    host.signal_helpers("gpurun-keeper", nix::sys::signal::Signal::SIGKILL);
+    until("its keeper has gone", || host.helpers("gpurun-keeper").is_empty());
     let [path] = &host.claim_files()[..] else { panic!("no single claim") };
     let mut record: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     edit(&mut record);

@@ -7,6 +7,7 @@ mod completions;
 mod formats;
 mod helpers;
 mod hold;
+mod keeper;
 mod layers;
 mod ledger;
 mod limit;

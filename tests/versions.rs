@@ -54,3 +54,13 @@ fn each_version_counts_the_others_claims_and_keeps_its_place() {
         host.start_as(BOB, &format!("{other} -t 4 true")).finish().fails(124, "ahead in the queue");
     }
 }
+
+#[test]
+fn the_released_version_counts_a_claim_that_outlasts_its_command() {
+    let Some(host) = host(["24G"]) else { return skip(&format!("root and {RELEASED}")) };
+    let (mut script, _) = crate::keeper::start_script(&host, "", "wait");
+    host.start_as(BOB, "released --no-wait true").finish().fails(124, "is claimed by");
+    let next = host.start_as(BOB, "released true").until_queued();
+    script.release();
+    next.finish().succeeds();
+}

@@ -25,8 +25,8 @@ const DESCRIPTION: &str = "\
 gpurun waits until the GPUs that you ask for are free, claims them, sets CUDA_VISIBLE_DEVICES and replaces itself \
 with COMMAND. With no options it asks for one idle GPU, all to itself, and waits as long as it takes.
 
-Other gpurun launches respect the claim, which lasts as long as the command's process. A claim allocates nothing; \
---hold also keeps out programs that know nothing of gpurun.
+Other gpurun launches respect the claim, which lasts as long as the command, or any process of the job on its GPUs. \
+A claim allocates nothing; --hold also keeps out programs that know nothing of gpurun.
 
 gpurun's options end at the command's first word. Its own messages go to standard error.";
 

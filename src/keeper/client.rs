@@ -1,11 +1,10 @@
 //! The main process's end of a keeper.
 
-use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
+use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest, TITLE};
 use super::server;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grant::{Id, Uuid};
@@ -15,7 +14,6 @@ use crate::sys::process::Identity;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
 
-const TITLE: &CStr = c"gpurun-keeper";
 /// How long a keeper gets for a step of the hand-over.
 const PATIENCE: Duration = Duration::from_secs(30);
 

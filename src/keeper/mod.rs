@@ -1,15 +1,19 @@
-//! Real GPU memory, held by a keeper process. The only code that touches CUDA.
+//! The keeper: the process that stays with a job, and holds real GPU memory if asked. The only code that touches CUDA.
 
 mod awaited_job;
 mod client;
 mod cuda;
 mod cuda_library;
+mod follow;
 mod held_gpu;
 mod held_memory;
+mod job_processes;
+mod plain;
 pub mod probe;
 mod protocol;
 mod reservation;
 mod server;
 
 pub use self::client::KeeperHandle;
+pub use self::plain::{PlainKeeper, succeed_reader};
 pub use self::protocol::{HoldPurpose, HoldTarget};

@@ -1,11 +1,15 @@
 //! What a keeper and the process that started it say to each other.
 
+use std::ffi::CStr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::grant::{Id, Uuid};
 use crate::request::HoldMode;
 use crate::sys::process::Identity;
 use crate::units::{Mib, Moment};
+
+pub const TITLE: &CStr = c"gpurun-keeper";
 
 /// What to hold on one of a claim's GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,7 +26,7 @@ pub enum HoldPurpose {
 
 #[derive(Serialize, Deserialize)]
 pub enum KeeperRequest {
-    /// `slots` are in the order of the claim's shares.
+    /// `targets` are in the order of the claim's shares.
     Take {
         claim: Id,
         targets: Vec<HoldTarget>,

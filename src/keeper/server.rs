@@ -1,4 +1,4 @@
-//! The keeper process: takes memory on order, then guards it until the job or the reservation ends.
+//! A keeper that holds: takes memory on order, then guards it until the job or the reservation ends.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::awaited_job::AwaitedJob;
 use super::cuda::Cuda;
+use super::follow::Follower;
 use super::held_gpu::HeldGpu;
 use super::held_memory::HeldMemory;
 use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
@@ -74,7 +75,7 @@ impl Keeper {
         })
     }
 
-    /// Holds `slots` and nothing else. If a rival has taken any of it, holds nothing and returns `false`.
+    /// Holds `targets` and nothing else. If a rival has taken any of it, holds nothing and returns `false`.
     fn take(&mut self, claim: Id, targets: &[HoldTarget]) -> Result<bool, String> {
         self.claim = claim;
         let locks = Ledger::open(self.ledger).ok().and_then(|ledger| ledger.keeper_locks(claim));
@@ -107,28 +108,23 @@ impl Keeper {
 
     fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &Channel) -> ! {
         let (claim, ledger) = (self.claim, self.ledger);
+        let uuids = self.held.iter().map(|memory| memory.unit.uuid.clone()).collect();
+        let follower = (self.held.first().filter(|_| matches!(purpose, HoldPurpose::Job(_))))
+            .map(|memory| Follower::vouch(claim, holder, uuids, memory.locks.clone(), Some(self.driver)));
         let (report, reports) = mpsc::channel::<Result<(), String>>();
         let gpus: Vec<HeldGpu> =
             self.held.drain(..).map(|memory| HeldGpu::new(memory, ledger, self.driver.pids_are_ours)).collect();
-        let threads: Vec<_> = gpus
-            .into_iter()
-            .map(|gpu| {
-                let report = report.clone();
-                std::thread::spawn(move || {
-                    watch_over(gpu, claim, holder, purpose, ledger, |outcome| drop(report.send(outcome)));
-                })
-            })
-            .collect();
-        let failure = reports.iter().take(threads.len()).find_map(Result::err);
+        let count = gpus.len();
+        for gpu in gpus {
+            let report = report.clone();
+            std::thread::spawn(move || watch_over(gpu, claim, holder, purpose, ledger, |it| drop(report.send(it))));
+        }
+        let failure = reports.iter().take(count).find_map(Result::err);
         channel.send(&failure.map_or(KeeperReply::Guarding, KeeperReply::Failed));
-        std::thread::spawn(move || {
-            threads.into_iter().for_each(|thread| drop(thread.join()));
-            helper::exit()
-        });
-        holder.wait_for_exit(match purpose {
-            HoldPurpose::Job(_) => Moment::NEVER,
-            HoldPurpose::Reservation { until, .. } => until,
-        });
+        match purpose {
+            HoldPurpose::Job(_) => follower.into_iter().for_each(Follower::run),
+            HoldPurpose::Reservation { until, .. } => _ = holder.wait_for_exit(until),
+        }
         helper::exit()
     }
 }

@@ -1,13 +1,16 @@
 //! Reads the claims, tells the live from the dead, and removes the dead where it may.
 
+use std::fs::File;
+use std::time::Duration;
+
 use super::folder::{Entry, Folder};
 use super::format::{ClaimKind, ClaimRecord, Share, claim_file, claim_id};
-use super::keeper_locks::{self, KeeperState, PROOF_OF_LIFE};
+use super::keeper_locks::{self, AWAITS_PROCESSES, KeeperState, PROOF_OF_LIFE, UNDECIDED};
 use super::owned::DRAFT;
 use crate::error::Result;
 use crate::grant::{Id, Uuid};
-use crate::sys::lock::{self, FIRST_BYTE};
-use crate::sys::process::boot_id;
+use crate::sys::lock::{self, FIRST_BYTE, Holder};
+use crate::sys::process::{self, Identity, boot_id};
 use crate::units::Moment;
 
 /// How many unlocked claims from other PID namespaces are spared, newest first. One may be a job
@@ -24,6 +27,8 @@ pub struct Claim {
     pub record: ClaimRecord,
     /// One for each of the record's GPUs.
     pub kept: Vec<KeeperState>,
+    /// The command has ended, and the processes that it left have yet to reach the GPU.
+    pub awaits_processes: bool,
 }
 
 impl Claim {
@@ -41,8 +46,8 @@ enum Life {
     Dead,
 }
 
-/// The live claims, oldest first.
-pub fn read(folder: &Folder) -> Result<Vec<Claim>> {
+/// The live claims, oldest first. Keepers have until `patience` to say whether a claim outlasts its command.
+pub fn read(folder: &Folder, patience: Moment) -> Result<Vec<Claim>> {
     let mut drafts = Vec::new();
     let ids = folder.list(|name| {
         drafts.extend(name.starts_with(DRAFT).then(|| name.to_owned()));
@@ -52,7 +57,7 @@ pub fn read(folder: &Folder) -> Result<Vec<Claim>> {
     for id in ids {
         let name = claim_file(id);
         let Some(entry) = folder.entry(&name)? else { continue };
-        match life(id, &entry) {
+        match life(id, &entry, patience) {
             Life::Live(claim) => live.push(*claim),
             Life::Unverifiable(granted) if folder.may_remove(entry.owner()) => unverifiable.push((granted, name)),
             Life::Dead => folder.discard(&name, &entry),
@@ -75,7 +80,7 @@ pub fn read(folder: &Folder) -> Result<Vec<Claim>> {
 
 /// A claim is live if either proof holds: its lock, which the job may close, or its process,
 /// which another namespace cannot see.
-fn life(id: Id, entry: &Entry) -> Life {
+fn life(id: Id, entry: &Entry, patience: Moment) -> Life {
     let locker = lock::writer(&*entry.file, PROOF_OF_LIFE);
     let over = if locker.is_some() { Life::Dormant } else { Life::Dead };
     let Some(record) = entry.record::<ClaimRecord>() else { return over };
@@ -86,8 +91,15 @@ fn life(id: Id, entry: &Entry) -> Life {
         // A resumed waiter publishes its claim anew, under the same name.
         return over;
     }
+    let is_holder_alive = record.holder.filter(Identity::is_in_our_namespace).map(|holder| holder.is_alive());
+    let locker = match is_holder_alive {
+        Some(false) => locker.and_then(|_| once_decided(&entry.file, patience)),
+        // The holder's own lock, where it still has it, names the holder.
+        None => lock::writer(&*entry.file, FIRST_BYTE).or(locker),
+        Some(true) => locker,
+    };
     let pid = match (record.holder, locker) {
-        (Some(holder), _) if holder.is_in_our_namespace() && holder.is_alive() => Some(holder.pid),
+        (Some(holder), _) if is_holder_alive == Some(true) => Some(holder.pid),
         (Some(_), Some(locker)) => locker.pid,
         (Some(holder), None) if !holder.is_in_our_namespace() => return Life::Unverifiable(record.granted),
         (None, _) if record.until.is_some() || locker.is_some() => None,
@@ -97,5 +109,20 @@ fn life(id: Id, entry: &Entry) -> Life {
     let kept = (0..record.gpus.len())
         .map(|share| if has_keeper { keeper_locks::read(&entry.file, share) } else { KeeperState::default() })
         .collect();
-    Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept }))
+    let awaits_processes = is_holder_alive != Some(true) && lock::writer(&*entry.file, AWAITS_PROCESSES).is_some();
+    Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept, awaits_processes }))
+}
+
+/// Who vouches for a claim whose command has ended. A waiter, or a script's next launch, hears of that
+/// end as soon as the keeper does, which mostly needs a fraction of a millisecond.
+fn once_decided(file: &File, patience: Moment) -> Option<Holder> {
+    let slow = Moment::after(Duration::from_millis(2));
+    while let Some(keeper) = lock::writer(file, UNDECIDED).filter(|_| !patience.has_passed()) {
+        match slow.has_passed() {
+            false => std::thread::yield_now(),
+            true if keeper.pid.is_some_and(process::is_stopped) => break,
+            true => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+    lock::writer(file, PROOF_OF_LIFE)
 }

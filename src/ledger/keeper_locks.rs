@@ -19,6 +19,10 @@ use crate::units::Mib;
 
 /// The holder locks the first byte, and one who vouches for it the second.
 pub const PROOF_OF_LIFE: Range = Range { start: 0, len: 2 };
+/// A keeper locks this until it knows whether the claim outlasts the command.
+pub const UNDECIDED: Range = Range { start: 4, len: 1 };
+/// And this while the command has ended, and the processes that it left have yet to reach the GPU.
+pub const AWAITS_PROCESSES: Range = Range { start: 6, len: 1 };
 const SPAN: i64 = 1 << 30;
 
 fn held_range(share: usize) -> Range {
@@ -81,10 +85,27 @@ impl KeeperLocks {
         let _ = lock::try_lock(&*self.file, Range { start: 1, len: 1 });
     }
 
+    /// Lets the claim end now, and not only once our exit has shut the driver down.
+    pub fn unlock_all(&self) {
+        lock::unlock(&*self.file, Range { start: 0, len: 0 });
+    }
+
+    pub fn set_undecided(&self, is_undecided: bool) {
+        self.set(UNDECIDED, is_undecided);
+    }
+
+    pub fn set_awaits_processes(&self, awaits: bool) {
+        self.set(AWAITS_PROCESSES, awaits);
+    }
+
     pub fn set_context(&self, has_context: bool) {
-        match has_context {
-            true => drop(lock::try_lock(&*self.file, context_range(self.share))),
-            false => lock::unlock(&*self.file, context_range(self.share)),
+        self.set(context_range(self.share), has_context);
+    }
+
+    fn set(&self, range: Range, is_locked: bool) {
+        match is_locked {
+            true => drop(lock::try_lock(&*self.file, range)),
+            false => lock::unlock(&*self.file, range),
         }
     }
 }

@@ -32,6 +32,7 @@ use crate::error::Result;
 use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::signals::{Deferred, Signals};
+use crate::timing::KEEPER_DECISION;
 use crate::units::Moment;
 
 /// `/dev/shm` is emptied at logout, `/run/lock` is not always writable, and SLURM can make `/tmp` private.
@@ -110,15 +111,16 @@ impl Ledger {
             .map_err(|cause| folder.unusable(cause))
     }
 
+    /// Never waits, so a claim whose command has only just ended may still count.
     pub fn claims(&self) -> Result<Vec<Claim>> {
-        claims::read(&self.top)
+        claims::read(&self.top, Moment(0))
     }
 
     pub fn entries(&self) -> Result<Entries> {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
         let (tickets, passed_over) = queue::list(&self.queue)?;
         let mut entries = Entries { claims: Vec::new(), tickets, passed_over };
-        entries.set_claims(self.claims()?);
+        entries.set_claims(claims::read(&self.top, Moment::after(KEEPER_DECISION))?);
         Ok(entries)
     }
 

@@ -9,6 +9,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -87,6 +88,10 @@ impl Helper {
         self.pid = None;
     }
 
+    pub fn is_child(&self) -> bool {
+        self.is_child
+    }
+
     pub fn has_ended(&self) -> bool {
         let mut socket = [nix::poll::PollFd::new(self.channel.as_fd(), nix::poll::PollFlags::empty())];
         nix::poll::poll(&mut socket, 0_u8).is_ok_and(|ready| ready > 0)
@@ -114,6 +119,13 @@ impl Drop for Helper {
 /// Whether an orphan would become the job's child.
 pub fn orphans_return_to_us() -> bool {
     std::process::id() == 1 || nix::sys::prctl::get_child_subreaper().unwrap_or(false)
+}
+
+/// Whether an orphan would end without a trace. A container that is kept alive by `sleep` collects zombies.
+pub fn orphans_are_reaped() -> bool {
+    let is_idle = |name: String| ["sleep", "tail", "cat"].contains(&&*name);
+    let has_idle_init = in_pid_namespace() && super::process::name(1).is_some_and(is_idle);
+    !orphans_return_to_us() && !has_idle_init
 }
 
 /// Runs `work` in a helper and returns its answer.
@@ -180,7 +192,8 @@ fn is_reported(signal: Signal) -> bool {
 
 /// For a helper that lasts: from now on, it tells its parent of a signal that ends it.
 pub fn report_signals() {
-    let Some(Some(socket)) = LAST_WORDS.get() else { return };
+    static IS_REPORTING: AtomicBool = AtomicBool::new(false);
+    let Some(Some(socket)) = LAST_WORDS.get().filter(|_| !IS_REPORTING.swap(true, Ordering::Relaxed)) else { return };
     for signal in Signal::iterator().filter(|&signal| is_reported(signal)) {
         let _ = handlers::report_and_die(signal, socket, encode(&Ending::Signalled(signal.as_str().to_owned())));
     }

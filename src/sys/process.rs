@@ -20,6 +20,9 @@ use crate::units::Moment;
 /// The kernel's fixed inode number for the machine's first PID namespace.
 const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
 
+/// `PF_KTHREAD`, among a process's flags.
+const KERNEL_THREAD: u32 = 0x0020_0000;
+
 /// Names one process for good, where a PID alone may be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -64,15 +67,19 @@ impl Identity {
         }
     }
 
-    /// Blocks until the process has ended or it is `until`.
-    pub fn wait_for_exit(&self, until: Moment) {
+    /// Blocks until the process has ended or it is `until`. Returns whether it has ended.
+    pub fn wait_for_exit(&self, until: Moment) -> bool {
         let exit = pidfd(self.pid).ok();
-        while self.is_alive() && !until.has_passed() {
-            match &exit {
+        while self.is_alive() {
+            let has_ended = match &exit {
                 Some(fd) => first_ready(&[fd.as_fd()], until),
                 None => first_ready(&[], until.min(Moment::after(Duration::from_millis(20)))),
             };
+            if has_ended.is_some() || until.has_passed() {
+                return has_ended.is_some();
+            }
         }
+        true
     }
 }
 
@@ -117,6 +124,10 @@ struct Stat {
     parent: u32,
     started: u64,
     is_zombie: bool,
+    /// Another thread than a process's first, or one of the kernel's.
+    is_thread: bool,
+    is_in_exec: bool,
+    is_stopped: bool,
 }
 
 fn stat(pid: u32) -> Option<Stat> {
@@ -130,6 +141,10 @@ fn stat(pid: u32) -> Option<Stat> {
         started: fields.get(19)?.parse().ok()?,
         // A first thread that has exited shows as a zombie while the others still run.
         is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
+        is_thread: *fields.get(35)? == "-1" || fields.get(6)?.parse::<u32>().ok()? & KERNEL_THREAD != 0,
+        is_stopped: matches!(*fields.first()?, "T" | "t"),
+        // It has memory, and the start of its code is not known yet. That is set last.
+        is_in_exec: *fields.get(20)? != "0" && *fields.get(23)? == "0",
     })
 }
 
@@ -167,9 +182,40 @@ pub fn owner(pid: u32) -> Option<Owner> {
 
 /// A variable that the process was started with. Readable for our own user's processes only.
 pub fn started_with(pid: u32, name: &str) -> Option<String> {
-    let environment = read(pid, "environ", 1 << 20)?;
-    let value = environment
-        .split(|&byte| byte == 0)
-        .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    find_variable(&environment(pid)?, name)
+}
+
+/// Empty for a moment while the process execs.
+pub fn environment(pid: u32) -> Option<Vec<u8>> {
+    read(pid, "environ", 1 << 20)
+}
+
+pub fn is_stopped(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| stat.is_stopped)
+}
+
+/// Whether the process has a new image, whose environment the kernel has yet to put in place.
+pub fn is_in_exec(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| stat.is_in_exec)
+}
+
+pub fn find_variable(environment: &[u8], name: &str) -> Option<String> {
+    let mut entries = environment.split(|&byte| byte == 0);
+    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
     String::from_utf8(value.to_vec()).ok()
+}
+
+/// The name of a living process, unless it started before `tick`.
+pub fn name_if_started_since(pid: u32, tick: u64) -> Option<String> {
+    stat(pid).filter(|stat| !stat.is_zombie && !stat.is_thread && stat.started >= tick).map(|stat| stat.name)
+}
+
+/// The PID that this namespace gave out last.
+pub fn latest_pid() -> Option<u32> {
+    fs::read_to_string("/proc/sys/kernel/ns_last_pid").ok()?.trim().parse().ok()
+}
+
+pub fn all_pids() -> Vec<u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

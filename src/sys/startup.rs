@@ -52,7 +52,7 @@ fn plug_closed_streams() {
 }
 
 /// Replaces the name and command line that `ps` and `nvidia-smi` show. For helpers, which never read
-/// their arguments, and before they start a thread.
+/// their arguments.
 pub fn set_title(title: &std::ffi::CStr) {
     let _ = nix::sys::prctl::set_name(title);
     let (area, mut room) = (TITLE.load(Relaxed), TITLE_ROOM.load(Relaxed));

@@ -193,6 +193,7 @@ impl<'a> Layout<'a> {
                     |until| format!("ends in {}", age(until - self.now)),
                 ),
             ),
+            share.claim.awaits_processes.then(|| "waits for what its command left running".to_owned()),
             record.keep_warm.then(|| "kept warm".to_owned()),
             is_bare_context.then(|| "bare context".to_owned()),
         ];

@@ -59,6 +59,10 @@ impl<'a> DriverLink<'a> {
         Ok(())
     }
 
+    pub fn take(&mut self) -> Option<Reader> {
+        self.reader.take()
+    }
+
     pub fn close(&mut self) {
         self.reader = None;
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::gpu::{Gpu, Snapshot};
 use crate::grant::Id;
-use crate::keeper::KeeperHandle;
+use crate::keeper::{KeeperHandle, PlainKeeper};
 use crate::ledger::OwnedRecord;
 use crate::ledger::format::ClaimRecord;
 use crate::view;
@@ -13,6 +13,8 @@ use crate::view;
 pub struct Granted {
     pub id: Id,
     pub keeper: Option<KeeperHandle>,
+    /// One that is ready for a job that holds nothing.
+    pub plain_keeper: Option<PlainKeeper>,
     pub claim: OwnedRecord,
     pub record: ClaimRecord,
     /// How many healthy GPUs it was chosen from.

@@ -5,7 +5,7 @@ use super::delay::{Attempt, Delay};
 use super::look::Look;
 use crate::error::{ErrorKind, Result};
 use crate::grant::Uuid;
-use crate::keeper::{HoldTarget, KeeperHandle};
+use crate::keeper::{HoldTarget, KeeperHandle, PlainKeeper};
 use crate::ledger::format::{ClaimKind, Share};
 use crate::ledger::{Claim, OwnedRecord};
 use crate::policy::Placement;
@@ -20,6 +20,8 @@ pub struct Gathered {
 pub struct Holding<'a> {
     cx: Context<'a>,
     pub keeper: Option<KeeperHandle>,
+    /// For a job that holds nothing. It is started in advance, so that the job does not wait for that.
+    pub plain_keeper: Option<PlainKeeper>,
     pub gathered: Option<Gathered>,
     /// CUDA has started once, so a later failure may pass.
     has_worked: bool,
@@ -27,7 +29,7 @@ pub struct Holding<'a> {
 
 impl<'a> Holding<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, keeper: None, gathered: None, has_worked: false }
+        Self { cx, keeper: None, plain_keeper: None, gathered: None, has_worked: false }
     }
 
     /// Starts the keeper, if we need one and have none.
@@ -36,6 +38,12 @@ impl<'a> Holding<'a> {
             self.keeper = Some(KeeperHandle::start(gpus, self.cx.ledger_path)?);
         }
         Ok(())
+    }
+
+    pub fn start_plain_keeper(&mut self) {
+        if self.cx.spec.needs_plain_keeper() && self.plain_keeper.is_none() {
+            self.plain_keeper = PlainKeeper::start();
+        }
     }
 
     /// Has a keeper ready to hold, if we need one.
@@ -72,7 +80,7 @@ impl<'a> Holding<'a> {
     }
 
     pub fn release(&mut self) {
-        (self.gathered, self.keeper) = (None, None);
+        (self.gathered, self.keeper, self.plain_keeper) = (None, None, None);
     }
 
     /// Has the keeper hold `placements`, which are claimed already. `false` if a rival got there first.

@@ -40,6 +40,7 @@ impl Upkeep<'_, '_> {
     fn stay_ready(&mut self, gpus: &[Uuid]) -> Result<()> {
         // A keeper that cannot be started now is started when it is needed.
         let _ = self.holding.start_keeper(gpus);
+        self.holding.start_plain_keeper();
         self.driver.keep_open()
     }
 }

@@ -101,6 +101,11 @@ impl<'a> ClaimSpec<'a> {
         if self.kind == ClaimKind::Pick { lineage(std::process::id()).collect() } else { Vec::new() }
     }
 
+    pub(super) fn needs_plain_keeper(&self) -> bool {
+        self.hold.is_none() && self.kind == ClaimKind::Job
+    }
+
+    /// One that holds memory.
     pub(super) fn needs_keeper(&self) -> bool {
         self.hold.is_some() || self.kind == ClaimKind::Reservation
     }

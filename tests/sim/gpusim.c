@@ -56,7 +56,7 @@ static int *find_field(struct gpu *gpu, const char *field) {
         FIELD(gpu, total); FIELD(gpu, reserved); FIELD(gpu, ghost); FIELD(gpu, load); FIELD(gpu, error);
         FIELD(gpu, recovery); FIELD(gpu, mode); FIELD(gpu, mig); FIELD(gpu, unlisted); FIELD(gpu, unified);
         FIELD(gpu, speed); FIELD(gpu, nvlink); FIELD(gpu, pcie); FIELD(gpu, contexts); FIELD(gpu, most_contexts);
-        FIELD(gpu, ooms); FIELD(gpu, kernels); FIELD(gpu, backward_frees); FIELD(gpu, most_held);
+        FIELD(gpu, sightings); FIELD(gpu, ooms); FIELD(gpu, kernels); FIELD(gpu, backward_frees); FIELD(gpu, most_held);
     } else {
         FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
         FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);

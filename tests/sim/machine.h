@@ -27,6 +27,7 @@ struct gpu {
     int pcie;      /* cards with the same number share a switch */
     /* Counters. */
     int contexts, most_contexts, ooms, kernels;
+    int sightings;      /* process lists that were not empty */
     int backward_frees; /* of an allocation older than the one freed before it */
     int most_held;      /* the most that a process has had after a cuMemCreate, which only keepers call */
 };

@@ -138,6 +138,7 @@ static int list(struct gpu *gpu, int role, unsigned *count, char *entries, size_
         memcpy(entry, &pid, sizeof pid);
         memcpy(entry + 8, &bytes, sizeof bytes);
     }
+    if (*count) __atomic_add_fetch(&gpu->sightings, 1, __ATOMIC_RELAXED);
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 

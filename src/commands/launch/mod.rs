@@ -14,7 +14,7 @@ use self::warnings::Warnings;
 use super::environment::Variables;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
-use crate::keeper::HoldPurpose;
+use crate::keeper::{HoldPurpose, PlainKeeper};
 use crate::ledger::format;
 use crate::request::{HoldMode, Ids, WaitOptions};
 use crate::sys::signals::Signals;
@@ -72,6 +72,7 @@ impl Launch {
     }
 
     fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
+        let plain_keeper = if granted.keeper.is_none() { assign_plain_keeper(&mut granted) } else { None };
         let mut variables =
             wait::patiently(signals, reporter, || Variables::for_grant(&granted, self.ids, true, signals))?;
         if self.limit {
@@ -89,6 +90,17 @@ impl Launch {
         reporter.say(&granted.describe("using"));
         variables.export();
         granted.claim.keep_across_exec();
+        plain_keeper.map_or(Ok(()), |keeper| keeper.confirm(signals))?;
         Ok(granted)
     }
+}
+
+fn assign_plain_keeper(granted: &mut Granted) -> Option<PlainKeeper> {
+    let keeper = granted.plain_keeper.take().filter(|keeper| !keeper.has_ended()).or_else(PlainKeeper::start)?;
+    keeper.assign(
+        granted.id,
+        granted.record.holder?,
+        granted.record.gpus.iter().map(|share| share.uuid.clone()).collect(),
+    );
+    Some(keeper)
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 pub use self::protocol::Watch;
 use self::protocol::{ReaderReply, ReaderRequest};
+use self::server::Successor;
 use super::Snapshot;
 use super::nvidia::mps;
 use super::nvidia::nvml::{DriverFailure, Extras};
@@ -33,6 +34,8 @@ pub enum Answer<T> {
 
 enum Link {
     Private(Helper),
+    /// A private reader that has a successor.
+    Reusable(Helper),
     /// A shared reader that we started. It ends by itself once it has no clients.
     Started(Helper),
     Joined(Channel),
@@ -44,8 +47,22 @@ pub struct Reader {
 
 impl Reader {
     pub fn start() -> Result<Self> {
-        let helper = Helper::start(TITLE, |channel| server::serve(channel, None))?;
+        let helper = Helper::start(TITLE, |channel| server::serve(channel, None, None))?;
         Ok(Self { link: Link::Private(helper) })
+    }
+
+    /// Starts a private reader whose process `successor` can take over.
+    pub fn start_for(successor: Successor) -> Result<Self> {
+        Ok(Self {
+            link: Link::Reusable(Helper::start(TITLE, |channel| server::serve(channel, None, Some(successor)))?),
+        })
+    }
+
+    /// Leaves the process to its successor, if it has one and may outlast an exec.
+    pub fn hand_over(self) -> Option<Helper> {
+        let Link::Reusable(helper) = self.link else { return None };
+        helper.channel.send(&ReaderRequest::HandOver);
+        (!helper.is_child()).then_some(helper)
     }
 
     /// Joins the shared reader of this name, or starts it. `None` where neither can be done.
@@ -54,7 +71,8 @@ impl Reader {
             Some(channel) => Link::Joined(channel),
             None if helper::orphans_return_to_us() => return None,
             None => {
-                let mut helper = Helper::start_orphan(TITLE, |channel| server::serve(channel, Some(name))).ok()?;
+                let mut helper =
+                    Helper::start_orphan(TITLE, |channel| server::serve(channel, Some(name), None)).ok()?;
                 helper.let_go();
                 Link::Started(helper)
             }
@@ -63,7 +81,7 @@ impl Reader {
     }
 
     pub fn is_shared(&self) -> bool {
-        !matches!(self.link, Link::Private(_))
+        !matches!(self.link, Link::Private(_) | Link::Reusable(_))
     }
 
     /// Waits for NVML to start. Only for a reader that has not been asked anything yet.
@@ -109,14 +127,14 @@ impl Reader {
 
     fn channel(&self) -> &Channel {
         match &self.link {
-            Link::Private(helper) | Link::Started(helper) => &helper.channel,
+            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &helper.channel,
             Link::Joined(channel) => channel,
         }
     }
 
     fn channel_mut(&mut self) -> &mut Channel {
         match &mut self.link {
-            Link::Private(helper) | Link::Started(helper) => &mut helper.channel,
+            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &mut helper.channel,
             Link::Joined(channel) => channel,
         }
     }

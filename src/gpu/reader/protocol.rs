@@ -25,6 +25,8 @@ pub enum ReaderRequest {
     Watch(Vec<Watch>),
     /// NVML has failed, and may work again only in a new process.
     Quit,
+    /// Leave this process and its driver to the successor that it was started with.
+    HandOver,
 }
 
 #[derive(Serialize, Deserialize)]

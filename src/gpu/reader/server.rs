@@ -20,6 +20,9 @@ const LINGER: Duration = Duration::from_secs(1);
 /// Nobody ends a shared reader, so it ends itself after this many seconds stuck in the driver.
 const STUCK_SECONDS: u32 = 5;
 
+/// What a reader's process goes on to do, with its client's channel and NVML still open.
+pub type Successor = fn(Channel, &Driver) -> !;
+
 struct Client {
     channel: Channel,
     watches: Vec<Watch>,
@@ -29,10 +32,11 @@ struct Server {
     driver: Driver,
     refreshed: Moment,
     pace: Pace,
+    successor: Option<Successor>,
 }
 
 /// Serves `first`, and under `name` anyone else of our user.
-pub fn serve(first: Channel, name: Option<&str>) {
+pub fn serve(first: Channel, name: Option<&str>, successor: Option<Successor>) {
     let listener = name.and_then(Listener::bind);
     let start_watchdog = || name.map(|_| alarm::set(STUCK_SECONDS));
     start_watchdog();
@@ -40,11 +44,13 @@ pub fn serve(first: Channel, name: Option<&str>) {
         Ok(driver) => driver,
         Err(failure) => return first.send(&ReaderReply::Failed(failure)),
     };
-    let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default() };
+    let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default(), successor };
     let mut clients = Vec::from_iter(server.answer(Client::greet(first)));
     // The rest can wait until a launch has had its snapshot. The first listing is slow, and the next may be urgent.
     helper::report_signals();
-    let _ = std::env::set_current_dir("/");
+    if name.is_some() {
+        let _ = std::env::set_current_dir("/");
+    }
     server.driver.units.iter().for_each(|unit| drop(unit.processes()));
     while listener.is_some() || !clients.is_empty() {
         let until = match clients.iter().any(|client| !client.watches.is_empty()) {
@@ -88,6 +94,7 @@ impl Server {
                 Reply::Late => return Some(client),
                 Reply::Gone(_) => return None,
                 Reply::Got(ReaderRequest::Quit) => helper::exit(),
+                Reply::Got(ReaderRequest::HandOver) => self.successor?(client.channel, &self.driver),
                 Reply::Got(ReaderRequest::Watch(watches)) => client.watches = watches,
                 Reply::Got(ReaderRequest::Snapshot { extras, has_mps_daemon }) => {
                     client.watches.clear();

@@ -379,5 +379,12 @@ fn claim(running: &Running) -> Claim {
         granted: running.started,
         ..ClaimRecord::default()
     };
-    Claim { id: running.job.id(), user: running.job.ticket.user, pid: None, record, kept: Vec::new() }
+    Claim {
+        id: running.job.id(),
+        user: running.job.ticket.user,
+        pid: None,
+        record,
+        kept: Vec::new(),
+        awaits_processes: false,
+    }
 }

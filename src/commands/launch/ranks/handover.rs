@@ -79,7 +79,9 @@ impl Handover<'_> {
         let (id, holder, label) = (Id::random(), self.spec.holder, self.spec.label.clone());
         let record = ClaimRecord { holder, label, granted: Moment::now(), ..record };
         let claim = transaction.claim(id, &record)?;
-        Ok(claim.map(|claim| (Granted { id, keeper: None, claim, record, usable, snapshot, waited }, to_hold)))
+        Ok(claim.map(|claim| {
+            (Granted { plain_keeper: None, id, keeper: None, claim, record, usable, snapshot, waited }, to_hold)
+        }))
     }
 
     /// CUDA starts while the group's keeper still has the memory, so that it lies free only briefly.
