@@ -98,3 +98,13 @@ fn short_help_fits_a_screen_and_long_help_has_examples_and_statuses() {
     host.run("gpurun --help").succeeds().prints("Examples:").prints("124   gave up waiting").prints("--stable-for");
     host.run("gpurun --version").succeeds().prints(env!("CARGO_PKG_VERSION"));
 }
+
+#[test]
+fn the_mib_that_other_readers_of_the_driver_take_makes_no_request_impossible() {
+    let host = Host::with_gpus(["24G"]).instant();
+    for ghost in 0..=2 {
+        host.sim(&format!("set 0 ghost={ghost}"));
+        assert_eq!(host.chosen("-m 24096M"), Some(vec![0]));
+        host.run("gpurun -m 24097M true").fails(125, "(24096 MiB)");
+    }
+}

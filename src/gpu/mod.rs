@@ -103,10 +103,10 @@ impl Gpu {
         self.processes.as_deref().unwrap_or_default()
     }
 
-    /// The most that can ever be free. What little an empty card shows in use never goes away.
+    /// The most that can ever be free. Before driver 510, what an empty card shows in use is the driver's
+    /// own and never goes away. Later ones show a MiB or so for the programs that have NVML open, which does.
     pub fn capacity(&self) -> Mib {
-        let residue = if self.memory.reserved.is_some() { Mib(2) } else { Mib::GIB };
-        let is_empty = !self.memory.is_unified && self.listed().is_empty() && self.memory.used() <= residue;
+        let is_empty = self.memory.reserved.is_none() && self.listed().is_empty() && self.memory.used() <= Mib::GIB;
         if is_empty { self.memory.free } else { self.memory.usable() }
     }
 }

@@ -53,6 +53,10 @@ class Gpu:
         self.nvml.nvmlDeviceGetMemoryInfo_v2(self.handle, memory)
         return int(memory[field]) >> 20
 
+    def usable(self) -> int:
+        """The total, less what the driver reserves."""
+        return self._memory(1) - self._memory(2)
+
     def free(self) -> int:
         return self._memory(3)
 

@@ -41,7 +41,7 @@ class Launch(Case):
 
     def test_all_that_an_empty_card_offers_can_be_asked_for(self):
         self.output("gpurun", "--no-wait", "-m", f"{GPU.capacity}M", *CUDA_JOB, "leave=16")
-        refused = self.start("gpurun", "-m", f"{GPU.capacity + 1}M", "true")
+        refused = self.start("gpurun", "-m", f"{GPU.usable() + 1}M", "true")
         self.assertEqual(refused.finish(), 125, refused.output)
 
     def test_a_waiters_own_keeper_does_not_keep_it_from_all_that_the_card_offers(self):
