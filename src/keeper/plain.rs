@@ -13,6 +13,7 @@ use crate::gpu::nvidia::nvml::Driver;
 use crate::gpu::reader::Reader;
 use crate::grant::{Id, Uuid};
 use crate::ledger::Ledger;
+use crate::ledger::format::ClaimRecord;
 use crate::sys::channel::{Channel, Reply, encode};
 use crate::sys::helper::{self, Helper};
 use crate::sys::process::Identity;
@@ -51,8 +52,9 @@ impl PlainKeeper {
     }
 
     /// Tells it which job to stay with. `confirm` must follow before the exec.
-    pub fn assign(&self, claim: Id, command: Identity, gpus: Vec<Uuid>) {
-        self.0.channel.send(&Job { claim, command, gpus });
+    pub fn assign(&self, claim: Id, record: &ClaimRecord) {
+        let gpus = record.gpus.iter().map(|share| share.uuid.clone()).collect();
+        record.holder.map(|command| Job { claim, command, gpus }).inspect(|job| self.0.channel.send(job));
     }
 
     /// Waits until it vouches for the claim, since the command may end at once.

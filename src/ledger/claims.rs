@@ -9,7 +9,7 @@ use super::keeper_locks::{self, AWAITS_PROCESSES, KeeperState, PROOF_OF_LIFE, UN
 use super::owned::DRAFT;
 use crate::error::Result;
 use crate::grant::{Id, Uuid};
-use crate::sys::lock::{self, FIRST_BYTE, Holder};
+use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::process::{self, Identity, boot_id};
 use crate::units::Moment;
 
@@ -29,6 +29,8 @@ pub struct Claim {
     pub kept: Vec<KeeperState>,
     /// The command has ended, and the processes that it left have yet to reach the GPU.
     pub awaits_processes: bool,
+    /// The command has ended, and its keeper has yet to say whether the claim outlasts it.
+    pub is_undecided: bool,
 }
 
 impl Claim {
@@ -46,8 +48,8 @@ enum Life {
     Dead,
 }
 
-/// The live claims, oldest first. Keepers have until `patience` to say whether a claim outlasts its command.
-pub fn read(folder: &Folder, patience: Moment) -> Result<Vec<Claim>> {
+/// The live claims, oldest first.
+pub fn read(folder: &Folder) -> Result<Vec<Claim>> {
     let mut drafts = Vec::new();
     let ids = folder.list(|name| {
         drafts.extend(name.starts_with(DRAFT).then(|| name.to_owned()));
@@ -57,7 +59,7 @@ pub fn read(folder: &Folder, patience: Moment) -> Result<Vec<Claim>> {
     for id in ids {
         let name = claim_file(id);
         let Some(entry) = folder.entry(&name)? else { continue };
-        match life(id, &entry, patience) {
+        match life(id, &entry) {
             Life::Live(claim) => live.push(*claim),
             Life::Unverifiable(granted) if folder.may_remove(entry.owner()) => unverifiable.push((granted, name)),
             Life::Dead => folder.discard(&name, &entry),
@@ -78,9 +80,28 @@ pub fn read(folder: &Folder, patience: Moment) -> Result<Vec<Claim>> {
     Ok(live)
 }
 
+/// Gives the keepers of undecided claims until `patience` to decide, and drops the claims that have ended.
+pub fn await_decisions(folder: &Folder, claims: &mut Vec<Claim>, patience: Moment) {
+    claims.retain_mut(|claim| {
+        let name = claim_file(claim.id);
+        let Some(Ok(entry)) = claim.is_undecided.then(|| folder.entry(&name)) else { return true };
+        let Some(entry) = entry else { return false };
+        await_decision(&entry.file, patience);
+        match life(claim.id, &entry) {
+            Life::Live(now) => {
+                *claim = Claim { kept: std::mem::take(&mut claim.kept), ..*now };
+                return true;
+            }
+            Life::Dead => folder.discard(&name, &entry),
+            Life::Dormant | Life::Unverifiable(_) => {}
+        }
+        false
+    });
+}
+
 /// A claim is live if either proof holds: its lock, which the job may close, or its process,
 /// which another namespace cannot see.
-fn life(id: Id, entry: &Entry, patience: Moment) -> Life {
+fn life(id: Id, entry: &Entry) -> Life {
     let locker = lock::writer(&*entry.file, PROOF_OF_LIFE);
     let over = if locker.is_some() { Life::Dormant } else { Life::Dead };
     let Some(record) = entry.record::<ClaimRecord>() else { return over };
@@ -92,8 +113,10 @@ fn life(id: Id, entry: &Entry, patience: Moment) -> Life {
         return over;
     }
     let is_holder_alive = record.holder.filter(Identity::is_in_our_namespace).map(|holder| holder.is_alive());
+    let is_undecided = is_holder_alive == Some(false) && lock::writer(&*entry.file, UNDECIDED).is_some();
     let locker = match is_holder_alive {
-        Some(false) => locker.and_then(|_| once_decided(&entry.file, patience)),
+        // Read again, since the keeper may have decided just now.
+        Some(false) => locker.and_then(|_| lock::writer(&*entry.file, PROOF_OF_LIFE)),
         // The holder's own lock, where it still has it, names the holder.
         None => lock::writer(&*entry.file, FIRST_BYTE).or(locker),
         Some(true) => locker,
@@ -110,12 +133,12 @@ fn life(id: Id, entry: &Entry, patience: Moment) -> Life {
         .map(|share| if has_keeper { keeper_locks::read(&entry.file, share) } else { KeeperState::default() })
         .collect();
     let awaits_processes = is_holder_alive != Some(true) && lock::writer(&*entry.file, AWAITS_PROCESSES).is_some();
-    Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept, awaits_processes }))
+    Life::Live(Box::new(Claim { id, user: entry.owner(), pid, record, kept, awaits_processes, is_undecided }))
 }
 
-/// Who vouches for a claim whose command has ended. A waiter, or a script's next launch, hears of that
-/// end as soon as the keeper does, which mostly needs a fraction of a millisecond.
-fn once_decided(file: &File, patience: Moment) -> Option<Holder> {
+/// A waiter, or a script's next launch, hears of a command's end as soon as its keeper does, which mostly
+/// needs a fraction of a millisecond.
+fn await_decision(file: &File, patience: Moment) {
     let slow = Moment::after(Duration::from_millis(2));
     while let Some(keeper) = lock::writer(file, UNDECIDED).filter(|_| !patience.has_passed()) {
         match slow.has_passed() {
@@ -124,5 +147,4 @@ fn once_decided(file: &File, patience: Moment) -> Option<Holder> {
             true => std::thread::sleep(Duration::from_millis(1)),
         }
     }
-    lock::writer(file, PROOF_OF_LIFE)
 }

@@ -113,14 +113,21 @@ impl Ledger {
 
     /// Never waits, so a claim whose command has only just ended may still count.
     pub fn claims(&self) -> Result<Vec<Claim>> {
-        claims::read(&self.top, Moment(0))
+        claims::read(&self.top)
     }
 
     pub fn entries(&self) -> Result<Entries> {
+        self.entries_before(|| {})
+    }
+
+    /// Calls `go_on` as soon as the claims are read. Only then does it wait to hear which outlast their commands.
+    pub fn entries_before(&self, go_on: impl FnOnce()) -> Result<Entries> {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
         let (tickets, passed_over) = queue::list(&self.queue)?;
         let mut entries = Entries { claims: Vec::new(), tickets, passed_over };
-        entries.set_claims(claims::read(&self.top, Moment::after(KEEPER_DECISION))?);
+        entries.set_claims(claims::read(&self.top)?);
+        go_on();
+        claims::await_decisions(&self.top, &mut entries.claims, Moment::after(KEEPER_DECISION));
         Ok(entries)
     }
 

@@ -89,6 +89,8 @@ pub fn commit(
     // A repeated pick keeps its id, by which its steps and the exported variables know it.
     let id = us.record.replaces.unwrap_or(look.us.id);
     let Some(mut claim) = transaction.claim(id, &as_filed(&record, &placements))? else { return Ok(Commit::Outdated) };
+    // Told first, so that it vouches for the claim by the time that we are ready to exec.
+    holding.assign_plain_keeper(id, &record, observer.driver.reader());
     if replaced.is_some() {
         // The process relied on its claim before we came, and still does if we fail from here on.
         claim.persist();

@@ -59,8 +59,8 @@ impl<'a> DriverLink<'a> {
         Ok(())
     }
 
-    pub fn take(&mut self) -> Option<Reader> {
-        self.reader.take()
+    pub fn reader(&mut self) -> &mut Option<Reader> {
+        &mut self.reader
     }
 
     pub fn close(&mut self) {
@@ -84,12 +84,17 @@ impl<'a> DriverLink<'a> {
         }
     }
 
-    /// Also returns the moment at which it was complete. While the driver is slow we say so, and give
-    /// no sign of life, so the queue moves on without us.
+    /// Also returns the moment at which it was complete.
     pub fn snapshot(&mut self, extras: Extras) -> Attempt<(Snapshot, Moment)> {
+        self.open()?.order(extras);
+        self.collect(extras)
+    }
+
+    /// The snapshot that has been ordered. While the driver is slow we say so, and give no sign of life, so
+    /// the queue moves on without us.
+    pub fn collect(&mut self, extras: Extras) -> Attempt<(Snapshot, Moment)> {
         let (Context { signals, progress, .. }, patience) = (self.cx, self.cx.spec.patience());
         let mut reader = self.open()?;
-        reader.order(extras);
         if reader.is_shared() {
             match reader.collect(signals, patience.min(Moment::after(SHARED_READER_PATIENCE)))? {
                 Answer::Got(value) => return Ok(value),

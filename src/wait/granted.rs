@@ -13,7 +13,7 @@ use crate::view;
 pub struct Granted {
     pub id: Id,
     pub keeper: Option<KeeperHandle>,
-    /// One that is ready for a job that holds nothing.
+    /// That of a job which holds nothing. It has been told the claim.
     pub plain_keeper: Option<PlainKeeper>,
     pub claim: OwnedRecord,
     pub record: ClaimRecord,

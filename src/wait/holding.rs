@@ -4,9 +4,10 @@ use super::context::Context;
 use super::delay::{Attempt, Delay};
 use super::look::Look;
 use crate::error::{ErrorKind, Result};
-use crate::grant::Uuid;
+use crate::gpu::reader::Reader;
+use crate::grant::{Id, Uuid};
 use crate::keeper::{HoldTarget, KeeperHandle, PlainKeeper};
-use crate::ledger::format::{ClaimKind, Share};
+use crate::ledger::format::{ClaimKind, ClaimRecord, Share};
 use crate::ledger::{Claim, OwnedRecord};
 use crate::policy::Placement;
 use crate::request::HoldMode;
@@ -43,6 +44,15 @@ impl<'a> Holding<'a> {
     pub fn start_plain_keeper(&mut self) {
         if self.cx.spec.needs_plain_keeper() && self.plain_keeper.is_none() {
             self.plain_keeper = PlainKeeper::start();
+        }
+    }
+
+    /// Gives a job's claim to the keeper that is ready, or else to `reader` if that can become one.
+    pub fn assign_plain_keeper(&mut self, claim: Id, record: &ClaimRecord, reader: &mut Option<Reader>) {
+        if self.cx.spec.needs_plain_keeper() && record.kind == ClaimKind::Job {
+            let ready = self.plain_keeper.take().filter(|keeper| !keeper.has_ended());
+            self.plain_keeper = ready.or_else(|| PlainKeeper::from_reader(reader.take()?));
+            self.plain_keeper.iter().for_each(|keeper| keeper.assign(claim, record));
         }
     }
 
@@ -85,6 +95,9 @@ impl<'a> Holding<'a> {
 
     /// Has the keeper hold `placements`, which are claimed already. `false` if a rival got there first.
     pub fn hold(&mut self, placements: &[Placement], look: &Look) -> Result<bool> {
+        if !self.cx.spec.needs_keeper() {
+            return Ok(true);
+        }
         let target = |placement: &Placement| {
             let gpu = look.snapshot.gpus[placement.gpu].uuid.clone();
             let amount = if placement.whole { placement.available } else { placement.mib };

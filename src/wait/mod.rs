@@ -39,7 +39,6 @@ use self::sleep::{Sleeper, Upkeep};
 pub use self::spec::ClaimSpec;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
-use crate::keeper::PlainKeeper;
 use crate::ledger::Ledger;
 use crate::sys::signals::Signals;
 use crate::units::Moment;
@@ -141,8 +140,7 @@ impl Wait<'_> {
         let (keeper, usable, waited) = (holding.keeper.take(), look.usable().len(), cx.progress.waited());
         // A repeated pick has the id of the one that it replaces.
         let id = entry.waiter.record.replaces.unwrap_or(look.us.id);
-        let from_reader = || PlainKeeper::from_reader(observer.driver.take().filter(|_| cx.spec.needs_plain_keeper())?);
-        let plain_keeper = holding.plain_keeper.take().or_else(from_reader);
+        let plain_keeper = holding.plain_keeper.take();
         Ok(Some(Granted { id, keeper, plain_keeper, claim, record, usable, snapshot: look.snapshot, waited }))
     }
 

@@ -37,12 +37,12 @@ impl<'a> Observer<'a> {
     /// Also brings what `entry` asks for up to date.
     pub fn observe(&mut self, entry: &mut QueueEntry, has_gathered: bool) -> Attempt<Look> {
         let (cx, began) = (self.cx, Moment::now());
-        self.driver.open()?;
+        let has_load = cx.spec.options.request.max_util.is_some();
+        let (extras, reader) = (self.extras(has_load), self.driver.open()?);
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
         let ledger = Ledger::open(cx.ledger_path)?;
-        let mut entries = ledger.entries()?;
-        let has_load = cx.spec.options.request.max_util.is_some();
-        let (snapshot, taken) = self.driver.snapshot(self.extras(has_load))?;
+        let mut entries = ledger.entries_before(|| reader.order(extras))?;
+        let (snapshot, taken) = self.driver.collect(extras)?;
         // A driver may take seconds to start, in which earlier arrivals have taken their places.
         if taken - began > SHORT_TICK {
             entries = Entries { claims: entries.claims, ..ledger.entries()? };

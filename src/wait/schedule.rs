@@ -152,7 +152,7 @@ mod tests {
         let holder = Identity { pid: 7, namespace: 0, started: None, pidfd: None };
         let gpus = vec![Share { uuid: Uuid("0".into()), mib: Mib(900), whole: true, parent: None }];
         let record = ClaimRecord { gpus, until, holder: until.is_none().then_some(holder), ..ClaimRecord::default() };
-        Claim { id: Id(99), user: 0, pid, record, kept: Vec::new(), awaits_processes: false }
+        Claim { id: Id(99), user: 0, pid, record, kept: Vec::new(), awaits_processes: false, is_undecided: false }
     }
 
     /// We are the waiter of scope 0 and class 0.

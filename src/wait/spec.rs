@@ -102,7 +102,7 @@ impl<'a> ClaimSpec<'a> {
     }
 
     pub(super) fn needs_plain_keeper(&self) -> bool {
-        self.hold.is_none() && self.kind == ClaimKind::Job
+        self.hold.is_none() && self.kind == ClaimKind::Job && self.siblings.is_empty()
     }
 
     /// One that holds memory.

@@ -72,7 +72,7 @@ impl Launch {
     }
 
     fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
-        let plain_keeper = if granted.keeper.is_none() { assign_plain_keeper(&mut granted) } else { None };
+        let plain_keeper = if granted.keeper.is_none() { plain_keeper(&mut granted) } else { None };
         let mut variables =
             wait::patiently(signals, reporter, || Variables::for_grant(&granted, self.ids, true, signals))?;
         if self.limit {
@@ -95,12 +95,8 @@ impl Launch {
     }
 }
 
-fn assign_plain_keeper(granted: &mut Granted) -> Option<PlainKeeper> {
-    let keeper = granted.plain_keeper.take().filter(|keeper| !keeper.has_ended()).or_else(PlainKeeper::start)?;
-    keeper.assign(
-        granted.id,
-        granted.record.holder?,
-        granted.record.gpus.iter().map(|share| share.uuid.clone()).collect(),
-    );
-    Some(keeper)
+/// The keeper that the wait has left us, or else a new one.
+fn plain_keeper(granted: &mut Granted) -> Option<PlainKeeper> {
+    let start = || PlainKeeper::start().inspect(|keeper| keeper.assign(granted.id, &granted.record));
+    granted.plain_keeper.take().filter(|keeper| !keeper.has_ended()).or_else(start)
 }

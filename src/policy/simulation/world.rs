@@ -386,5 +386,6 @@ fn claim(running: &Running) -> Claim {
         record,
         kept: Vec::new(),
         awaits_processes: false,
+        is_undecided: false,
     }
 }
