@@ -6,15 +6,18 @@ mod commands;
 mod error;
 mod gpu;
 mod grant;
+mod guard;
 mod keeper;
 mod ledger;
 mod owners;
 mod policy;
 mod request;
+mod settings;
 mod sys;
 mod text;
 mod timing;
 mod units;
+mod values;
 mod view;
 mod wait;
 

@@ -148,10 +148,25 @@ pub struct Filter {
 pub enum HoldMode {
     UntilExec,
     BetweenSteps,
+    UntilExit,
     /// Also stands for any mode of a later version.
     #[serde(other)]
     #[value(help = None::<&str>)]
     UntilCuda,
+}
+
+impl HoldMode {
+    /// Whether memory that the job has given back is held for it anew.
+    pub fn holds_again(self) -> bool {
+        matches!(self, Self::BetweenSteps | Self::UntilExit)
+    }
+}
+
+/// How a job is kept within its promise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Limit {
+    Soft,
+    Hard,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -169,11 +184,25 @@ pub enum Verbosity {
     Verbose,
 }
 
+/// How a launch stands towards its user's other jobs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OwnRules {
+    pub first: bool,
+    pub max_jobs: Option<u32>,
+    pub quota: Option<u32>,
+}
+
+/// What a user types for a job: its id or PID, or a name that several may have.
+#[derive(Clone, Debug)]
+pub struct JobName(pub String);
+
 /// Everything that a launch, `hold` and `pick` have in common.
 #[derive(Clone, Debug)]
 pub struct WaitOptions {
     pub request: Request,
     pub filter: Filter,
+    pub own: OwnRules,
     pub stable_for: Duration,
     /// Zero means one look and no waiting.
     pub timeout: Option<Duration>,

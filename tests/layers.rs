@@ -6,7 +6,7 @@ use std::path::Path;
 use syn::visit::{self, Visit};
 
 /// A module imports only from the lines below its own.
-const LAYERS: [&[&str]; 11] = [
+const LAYERS: [&[&str]; 12] = [
     &["cli"],
     &["commands"],
     &["wait"],
@@ -14,8 +14,9 @@ const LAYERS: [&[&str]; 11] = [
     &["view"],
     &["policy"],
     &["owners"],
-    &["ledger", "gpu"],
-    &["sys"],
+    &["ledger", "history", "gpu", "guard"],
+    &["settings"],
+    &["sys", "values"],
     &["request", "grant"],
     &["units", "error", "text", "timing"],
 ];

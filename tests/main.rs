@@ -1,11 +1,16 @@
 //! A module for each promise, tested through the real binary on the simulated driver.
 
+mod cancel;
 mod chaos;
 mod choosing;
 mod claims;
 mod completions;
+mod detach;
+mod follow;
 mod formats;
+mod guard;
 mod helpers;
+mod history;
 mod hold;
 mod keeper;
 mod layers;
@@ -14,13 +19,17 @@ mod limit;
 mod machines;
 mod masks;
 mod nesting;
+mod own_rules;
 mod pick;
 mod progress;
 mod ranks;
 mod recipes;
 mod refusals;
 mod reservation;
+mod schedulers;
+mod settings;
 mod status;
+mod status_fits;
 mod support;
 mod transparency;
 mod turns;

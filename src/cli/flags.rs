@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 
-use super::values::{self, List};
-use crate::request::{Count, HoldMode, Ids, Size};
+use crate::request::{Count, HoldMode, Ids, Limit, Size};
+use crate::values::{self, List};
 
 const USAGE: &str = "gpurun [OPTIONS] [--] COMMAND [ARG]...
        gpurun hold|pick|status|doctor|completions [OPTIONS]";
@@ -52,16 +52,20 @@ pub struct LaunchFlags {
     ///
     /// until-cuda (the default) holds until the job starts CUDA on that GPU. until-exec releases
     /// just before the command starts, for jobs that size themselves from NVML. between-steps also
-    /// holds again whenever none of the job's processes is on the GPU.
+    /// holds again whenever none of the job's processes is on the GPU. until-exit holds whatever
+    /// part of its promise the job is not using, for its whole life.
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "until-cuda")]
     #[arg(hide_possible_values = true, help_heading = "Launch")]
     pub hold: Option<HoldMode>,
 
-    /// Tell frameworks to stay within the promise
+    /// Keep the job within its promise
     ///
-    /// Sets the allocator variables of PyTorch, JAX, CuPy and TensorFlow. A setting of your own wins.
-    #[arg(long, help_heading = "Launch")]
-    pub limit: bool,
+    /// soft (the default) sets the allocator variables of PyTorch, JAX, CuPy and TensorFlow. A setting
+    /// of your own wins. hard needs --min-free: CUDA refuses the job's processes any more than that,
+    /// and tells them that the card has this size.
+    #[arg(long, value_name = "KIND", num_args = 0..=1, require_equals = true, default_missing_value = "soft")]
+    #[arg(hide_possible_values = true, help_heading = "Launch")]
+    pub limit: Option<Limit>,
 
     /// Spelling of CUDA_VISIBLE_DEVICES; auto is indices wherever they are certain, else UUIDs
     #[arg(long, value_name = "KIND", hide_short_help = true, help_heading = "Launch")]
@@ -70,6 +74,20 @@ pub struct LaunchFlags {
     /// With no GPU or driver, or after the timeout, run with CUDA_VISIBLE_DEVICES empty
     #[arg(long, hide_short_help = true, help_heading = "Launch")]
     pub fallback_cpu: bool,
+
+    /// Go ahead of your own waiters
+    #[arg(long, hide_short_help = true, help_heading = "Your jobs")]
+    pub first: bool,
+
+    /// Wait while this many of your jobs of this name run
+    #[arg(long, value_name = "N", value_parser = values::at_least_one, allow_negative_numbers = true)]
+    #[arg(hide_short_help = true, help_heading = "Your jobs")]
+    pub max_jobs: Option<u32>,
+
+    /// Wait while starting would put your jobs on more than this many GPUs
+    #[arg(long, value_name = "N", value_parser = values::at_least_one, allow_negative_numbers = true)]
+    #[arg(hide_short_help = true, help_heading = "Your jobs")]
+    pub quota: Option<u32>,
 
     /// The program to run, and its arguments
     #[arg(trailing_var_arg = true, hide = true, value_hint = ValueHint::CommandWithArguments)]
@@ -179,6 +197,10 @@ pub struct HoldFlags {
     #[arg(long)]
     pub keep_warm: bool,
 
+    /// Only your jobs of this name draw on the reservation
+    #[arg(long, value_name = "NAME")]
+    pub for_job: Option<OsString>,
+
     #[command(flatten)]
     pub options: WaitFlags,
 }
@@ -207,6 +229,18 @@ pub struct PickFlags {
 
 #[derive(Args, Debug)]
 pub struct StatusFlags {
+    /// Show one of your jobs in full, by id or PID, or all that have this name
+    #[arg(conflicts_with = "free")]
+    pub job: Option<OsString>,
+
+    /// Keep to your own jobs
+    #[arg(long, conflicts_with = "free")]
+    pub mine: bool,
+
+    /// List your ended jobs
+    #[arg(long, conflicts_with = "free")]
+    pub history: bool,
+
     /// Print JSON
     #[arg(long, conflicts_with = "free")]
     pub json: bool,

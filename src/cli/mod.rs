@@ -4,7 +4,6 @@ pub mod completions;
 mod flags;
 #[cfg(test)]
 mod manual;
-mod values;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -13,14 +12,15 @@ use clap::{Parser, Subcommand, ValueEnum};
 
 use self::flags::{LaunchFlags, Shell, SubcommandFlags, WaitFlags, Word};
 use crate::commands::hold::Hold;
-use crate::commands::launch::Launch;
+use crate::commands::launch::{Launch, Protection};
 use crate::commands::pick::Pick;
 use crate::commands::status::{Status, StatusForm};
 use crate::error::{Error, Result};
-use crate::request::{Filter, Ids, Request, Selector, Size, Verbosity, WaitOptions};
+use crate::request::{Filter, Ids, JobName, Limit, OwnRules, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::startup::variable;
 use crate::text::escape;
 use crate::units::format_duration;
+use crate::values;
 
 pub enum Action {
     Launch(Launch),
@@ -79,10 +79,14 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
             .hint("for example: gpurun --min-free 10G python train.py; see gpurun --help"));
     }
     options.request.gather = flags.hold.is_some() && options.request.count.is_several();
+    options.own = OwnRules { first: flags.first, max_jobs: flags.max_jobs, quota: flags.quota };
+    if flags.limit == Some(Limit::Hard) && options.request.min_free.is_none() {
+        return Err(Error::failed("--limit=hard needs --min-free")
+            .hint("say how much the job may have, as in -m 10G --limit=hard"));
+    }
     Ok(Action::Launch(Launch {
         options,
-        hold: flags.hold,
-        limit: flags.limit,
+        protection: Protection { hold: flags.hold, limit: flags.limit },
         ids: ids(flags.ids)?,
         fallback_cpu: flags.fallback_cpu,
         command: flags.command,
@@ -91,9 +95,12 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
 
 fn subcommand(word: Word) -> Result<Action> {
     Ok(match word {
-        Word::Hold(flags) => {
-            Action::Hold(Hold { options: wait_options(flags.options)?, span: flags.span, keep_warm: flags.keep_warm })
-        }
+        Word::Hold(flags) => Action::Hold(Hold {
+            options: wait_options(flags.options)?,
+            span: flags.span,
+            keep_warm: flags.keep_warm,
+            for_job: flags.for_job.map(|name| name.to_string_lossy().into_owned()),
+        }),
         Word::Pick(flags) => Action::Pick(Pick {
             options: wait_options(flags.options)?,
             span: flags.span,
@@ -108,6 +115,9 @@ fn subcommand(word: Word) -> Result<Action> {
                 _ => StatusForm::Table,
             },
             watch: flags.watch,
+            job: flags.job.map(|job| JobName(job.to_string_lossy().into_owned())),
+            mine: flags.mine,
+            history: flags.history,
         }),
         Word::Doctor => Action::Doctor,
         Word::Completions { shell } => Action::Completions(shell),
@@ -156,6 +166,7 @@ fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
             exclude: selectors(flags.exclude, "GPURUN_EXCLUDE")?,
             model: flags.model,
         },
+        own: OwnRules::default(),
         stable_for: flags.stable_for.unwrap_or_default(),
         timeout: or_variable(
             flags.no_wait.then_some(Duration::ZERO).or(flags.timeout),

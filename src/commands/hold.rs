@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::error::{self, Error, Result};
+use crate::grant::Id;
 use crate::keeper::HoldPurpose;
 use crate::ledger::format::ClaimKind;
 use crate::request::{Count, WaitOptions};
@@ -17,6 +18,7 @@ pub struct Hold {
     pub options: WaitOptions,
     pub span: Duration,
     pub keep_warm: bool,
+    pub for_job: Option<String>,
 }
 
 impl Hold {
@@ -47,6 +49,7 @@ impl Hold {
                     break;
                 }
             };
+            spec.id = Id::random();
             // The time runs from the first GPU.
             spec.latest_end = granted.record.until.unwrap_or(spec.latest_end);
             spec.taken.extend(granted.record.gpus.iter().map(|share| share.uuid.clone()));

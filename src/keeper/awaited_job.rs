@@ -82,7 +82,7 @@ impl AwaitedJob {
     pub fn is_served(&self) -> bool {
         match self.mode {
             HoldMode::UntilExec => true,
-            HoldMode::UntilCuda => self.has_come,
+            HoldMode::UntilCuda | HoldMode::UntilExit => self.has_come,
             HoldMode::BetweenSteps => self.is_present,
         }
     }

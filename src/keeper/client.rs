@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
+use super::description::JobDescription;
 use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest, TITLE};
 use super::server;
 use crate::error::{Error, ErrorKind, Result};
@@ -82,7 +83,9 @@ impl KeeperHandle {
         if self.helper.has_ended() { Ok(self.receive_reply(signals, Moment(0), &|| {})?.err()) } else { Ok(None) }
     }
 
-    pub fn let_go(mut self) {
+    /// Leaves a guarding keeper to stay with the job.
+    pub fn confirm(mut self, description: &JobDescription) {
+        self.helper.channel.send(description);
         self.helper.let_go();
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nix::unistd::alarm;
 
+use super::description::JobDescription;
 use super::job_processes::JobProcesses;
 use crate::gpu::nvidia::nvml::Driver;
 use crate::grant::{Id, Uuid};
@@ -44,7 +45,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Returns when the claim has ended.
-    pub fn run(mut self) {
+    pub fn run(mut self, _description: JobDescription) {
         let command = self.job.command;
         let mut has_reached_gpu = false;
         while !command.wait_for_exit(if has_reached_gpu { Moment::NEVER } else { self.next_reading() }) {

@@ -4,6 +4,7 @@ mod awaited_job;
 mod client;
 mod cuda;
 mod cuda_library;
+mod description;
 mod follow;
 mod held_gpu;
 mod held_memory;
@@ -15,5 +16,6 @@ mod reservation;
 mod server;
 
 pub use self::client::KeeperHandle;
+pub use self::description::JobDescription;
 pub use self::plain::{PlainKeeper, succeed_reader};
 pub use self::protocol::{HoldPurpose, HoldTarget};

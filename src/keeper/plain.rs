@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::description::JobDescription;
 use super::follow::Follower;
 use super::job_processes::JobProcesses;
 use super::protocol::TITLE;
@@ -35,9 +36,9 @@ struct Job {
 pub struct PlainKeeper(Helper);
 
 impl PlainKeeper {
-    /// `None` where a keeper cannot be had, or would not be invisible. The job then does without.
-    pub fn start() -> Option<Self> {
-        helper::orphans_are_reaped()
+    /// `None` where a keeper cannot be had, or would not be invisible and can be done without.
+    pub fn start(is_needed: bool) -> Option<Self> {
+        (is_needed || helper::orphans_are_reaped())
             .then(|| Helper::start_orphan(TITLE, |channel| serve(channel, None)).ok())?
             .map(Self)
     }
@@ -58,7 +59,8 @@ impl PlainKeeper {
     }
 
     /// Waits until it vouches for the claim, since the command may end at once.
-    pub fn confirm(mut self, signals: &Signals) -> Result<()> {
+    pub fn confirm(mut self, description: &JobDescription, signals: &Signals) -> Result<()> {
+        self.0.channel.send(description);
         if let Reply::Got(()) = self.0.channel.receive(signals, Moment::after(PATIENCE))? {
             self.0.let_go();
         }
@@ -84,7 +86,9 @@ fn serve(mut channel: Channel, driver: Option<&Driver>) -> ! {
         let follower = Follower::vouch(claim, command, gpus, locks, driver);
         channel.send(&());
         helper::report_signals();
-        follower.run();
+        if let Reply::Got(description) = channel.listen(Moment::NEVER) {
+            follower.run(description);
+        }
         // Shutting NVML down takes the driver's lock, which the next job's launch needs first.
         std::thread::sleep(Duration::from_millis(5));
     }

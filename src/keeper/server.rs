@@ -47,7 +47,7 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
             Reply::Got(KeeperRequest::Take { claim, targets }) => {
                 channel.send(&keeper.take(claim, &targets).map_or_else(KeeperReply::Failed, KeeperReply::Taken))
             }
-            Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &channel),
+            Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &mut channel),
             Reply::Late | Reply::Gone(_) => return,
         }
     }
@@ -106,7 +106,7 @@ impl Keeper {
         Ok(is_complete)
     }
 
-    fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &Channel) -> ! {
+    fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &mut Channel) -> ! {
         let (claim, ledger) = (self.claim, self.ledger);
         let uuids = self.held.iter().map(|memory| memory.unit.uuid.clone()).collect();
         let follower = (self.held.first().filter(|_| matches!(purpose, HoldPurpose::Job(_))))
@@ -122,7 +122,11 @@ impl Keeper {
         let failure = reports.iter().take(count).find_map(Result::err);
         channel.send(&failure.map_or(KeeperReply::Guarding, KeeperReply::Failed));
         match purpose {
-            HoldPurpose::Job(_) => follower.into_iter().for_each(Follower::run),
+            HoldPurpose::Job(_) => {
+                if let (Some(follower), Reply::Got(description)) = (follower, channel.listen(Moment::NEVER)) {
+                    follower.run(description);
+                }
+            }
             HoldPurpose::Reservation { until, .. } => _ = holder.wait_for_exit(until),
         }
         helper::exit()

@@ -83,6 +83,9 @@ pub struct ClaimRecord {
     pub hold: Option<HoldMode>,
     pub keep_warm: bool,
     pub slurm_job: Option<String>,
+    /// When `--max-time` runs out. Unlike `until`, it does not end the claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stops_at: Option<Moment>,
     /// For each of `gpus`, what a pick's processes had there before it. The share includes that, since
     /// every version counts their memory as the claim's.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -6,6 +6,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
@@ -15,7 +16,7 @@ use super::format::claim_file;
 use super::locked;
 use crate::grant::Id;
 use crate::sys::lock::{self, Range};
-use crate::units::Mib;
+use crate::units::{Mib, Moment};
 
 /// The holder locks the first byte, and one who vouches for it the second.
 pub const PROOF_OF_LIFE: Range = Range { start: 0, len: 2 };
@@ -23,6 +24,13 @@ pub const PROOF_OF_LIFE: Range = Range { start: 0, len: 2 };
 pub const UNDECIDED: Range = Range { start: 4, len: 1 };
 /// And this while the command has ended, and the processes that it left have yet to reach the GPU.
 pub const AWAITS_PROCESSES: Range = Range { start: 6, len: 1 };
+/// And these while the guard keeps the job's promise as a floor, and as a cap.
+const FLOOR: Range = Range { start: 8, len: 1 };
+const CAP: Range = Range { start: 10, len: 1 };
+/// Where the lock begins whose length is the job's peak in MiB.
+const PEAK: i64 = 1 << 50;
+/// And the one whose length is the second, counted like a `Moment`, at which its GPUs last had load.
+const LAST_LOAD: i64 = 1 << 51;
 const SPAN: i64 = 1 << 30;
 
 fn held_range(share: usize) -> Range {
@@ -51,6 +59,30 @@ pub fn read(file: &File, share: usize) -> KeeperState {
     }
 }
 
+/// What a keeper says of its job. It is for people, and no decision rests on it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeeperReport {
+    /// The most that the job has had on one GPU.
+    pub peak: Option<Mib>,
+    /// When one of its GPUs last had load, or else when the keeper began to watch.
+    pub last_load: Option<Moment>,
+    pub has_floor: bool,
+    pub has_cap: bool,
+}
+
+pub fn report(file: &File) -> KeeperReport {
+    KeeperReport {
+        peak: number(file, PEAK).map(Mib),
+        last_load: number(file, LAST_LOAD).map(|second| Moment(0) + Duration::from_secs(second)),
+        has_floor: lock::writer(file, FLOOR).is_some(),
+        has_cap: lock::writer(file, CAP).is_some(),
+    }
+}
+
+fn number(file: &File, start: i64) -> Option<u64> {
+    lock::writer(file, Range { start, len: SPAN }).map(|lock| lock.len.clamp(0, SPAN) as u64)
+}
+
 /// The locks by which a keeper reports on one share.
 #[derive(Clone)]
 pub struct KeeperLocks {
@@ -72,9 +104,28 @@ impl KeeperLocks {
 
     /// Call after taking memory and before releasing it, so that the lock never says too much.
     pub fn set_held(&self, amount: Mib) {
-        let Range { start, len: room } = held_range(self.share);
-        let len = (amount.0 as i64).clamp(0, room - 1);
-        lock::unlock(&*self.file, Range { start: start + len, len: room - len });
+        self.set_number(held_range(self.share).start, amount.0);
+    }
+
+    pub fn set_peak(&self, peak: Mib) {
+        self.set_number(PEAK, peak.0);
+    }
+
+    pub fn set_last_load(&self, moment: Moment) {
+        self.set_number(LAST_LOAD, (moment - Moment(0)).as_secs());
+    }
+
+    pub fn set_floor(&self, is_in_force: bool) {
+        self.set(FLOOR, is_in_force);
+    }
+
+    pub fn set_cap(&self, is_in_force: bool) {
+        self.set(CAP, is_in_force);
+    }
+
+    fn set_number(&self, start: i64, number: u64) {
+        let len = number.min(SPAN as u64 - 1) as i64;
+        lock::unlock(&*self.file, Range { start: start + len, len: SPAN - len });
         if len > 0 {
             let _ = lock::try_lock(&*self.file, Range { start, len });
         }

@@ -25,7 +25,7 @@ use nix::unistd::AccessFlags;
 pub use self::claims::Claim;
 use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
 use self::format::{ClaimKind, ClaimRecord, Ticket, Turn, claim_file};
-use self::keeper_locks::KeeperLocks;
+use self::keeper_locks::{KeeperLocks, KeeperReport};
 pub use self::owned::OwnedRecord;
 pub use self::queue::Waiter;
 use crate::error::Result;
@@ -167,6 +167,11 @@ impl Ledger {
 
     pub fn keeper_locks(&self, claim: Id) -> Option<KeeperLocks> {
         KeeperLocks::open(&self.top, claim)
+    }
+
+    pub fn keeper_report(&self, claim: Id) -> KeeperReport {
+        let entry = self.top.entry(&claim_file(claim)).ok().flatten();
+        entry.map(|entry| keeper_locks::report(&entry.file)).unwrap_or_default()
     }
 
     pub fn lock(&self, signals: &Signals, until: Moment) -> Result<Locking<'_>> {

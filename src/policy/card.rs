@@ -8,6 +8,7 @@ use super::verdict::Who;
 use crate::gpu::{Gpu, Role};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Place};
+use crate::request::HoldMode;
 use crate::units::{Mib, Moment};
 
 /// A claim's presence on one GPU.
@@ -64,9 +65,11 @@ impl<'a> Card<'a> {
     fn new(gpu: &'a Gpu, input: &PolicyInput<'_>) -> Self {
         let mut keepers = Vec::new();
         let mut claims = Vec::new();
+        let mut floors = Vec::new();
         for (position, claim) in input.entries.claims.iter().enumerate() {
             let Some((share, kept)) = claim.share_of(&gpu.uuid) else { continue };
             keepers.push(kept.keeper.filter(|_| input.snapshot.pids_are_ours));
+            floors.extend((claim.record.hold == Some(HoldMode::UntilExit)).then_some(claim.id));
             let has_parent = || claims.iter().any(|other: &CardClaim| Some(other.id) == share.parent);
             // A step that outlives a job which shared the card has its share, and no more.
             let whole = share.whole && (!claim.record.shared_outside.contains(&gpu.uuid) || has_parent());
@@ -113,6 +116,10 @@ impl<'a> Card<'a> {
         // The readings are not of one instant. Whatever any of them shows as taken, is.
         let claimed: Mib = card.claims.iter().map(|claim| claim.used + claim.held).sum();
         card.strangers = card.strangers.max(gpu.memory.used() - claimed);
+        // What a floor holds beyond its promise is a margin, which its keeper gives up to any new claim.
+        for claim in card.claims.iter_mut().filter(|claim| floors.contains(&claim.id)) {
+            claim.held = claim.held.min(claim.promise - claim.used);
+        }
         card.add_up();
         card
     }

@@ -49,7 +49,7 @@ pub struct QueueEntry {
 
 impl QueueEntry {
     pub fn new(spec: &ClaimSpec<'_>) -> Self {
-        let (id, options) = (Id::random(), spec.options);
+        let (id, options) = (spec.id, spec.options);
         let socket = WakeSocket::bind(id);
         // Without a socket nobody can wake us, so we form a scope of our own and watch for ourselves.
         let loner = socket.is_none().then_some(id);

@@ -43,7 +43,7 @@ impl<'a> Holding<'a> {
 
     pub fn start_plain_keeper(&mut self) {
         if self.cx.spec.needs_plain_keeper() && self.plain_keeper.is_none() {
-            self.plain_keeper = PlainKeeper::start();
+            self.plain_keeper = PlainKeeper::start(false);
         }
     }
 
@@ -121,7 +121,7 @@ fn kept_by(parent: &Claim, gpu: &Uuid, amount: Mib) -> Mib {
     match parent.share_of(gpu) {
         Some((share, _)) if parent.record.kind == ClaimKind::Reservation && !share.whole => share.mib,
         Some((_, kept)) if kept.held > Mib::ZERO => amount,
-        _ if parent.record.kind == ClaimKind::Reservation || parent.record.hold == Some(HoldMode::BetweenSteps) => {
+        _ if parent.record.kind == ClaimKind::Reservation || parent.record.hold.is_some_and(HoldMode::holds_again) => {
             amount
         }
         _ => Mib::ZERO,

@@ -36,7 +36,7 @@ use self::observe::Observer;
 use self::prompt::Waking;
 use self::report::Progress;
 use self::sleep::{Sleeper, Upkeep};
-pub use self::spec::ClaimSpec;
+pub use self::spec::{ClaimSpec, Prerequisite};
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
 use crate::ledger::Ledger;
@@ -155,6 +155,7 @@ impl Wait<'_> {
         entry.touch();
         observer.driver.share(entry.reader_name(cx.ledger_path));
         if entry.file(&look.ledger)? {
+            (cx.spec.on_queued)();
             // Nobody could wake us until now, so a change may have been missed. The watcher looks for it.
             look.entries.tickets = look.ledger.tickets()?;
             standing = entry.standing(&look.ledger, &look.entries.tickets)?;

@@ -32,6 +32,7 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
         kind,
         label: spec.label.clone(),
         granted,
+        stops_at: spec.max_time.filter(|_| is_final).map(|time| granted + time),
         slurm_job: slurm::job(),
         used_before: Vec::new(),
         ranks_on: placements.iter().map(|placement| placement.ranks).collect(),

@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Snapshot};
-use crate::grant::Uuid;
+use crate::grant::{Id, Uuid};
 use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, Label};
 use crate::policy::enclosing;
@@ -21,9 +21,17 @@ use crate::units::Moment;
 /// How long the one look of `--no-wait` may take. A driver without persistence mode needs seconds.
 const SINGLE_LOOK: Duration = Duration::from_secs(20);
 
+/// Jobs of our user that must succeed before a request joins the queue.
+pub trait Prerequisite {
+    /// Those that have yet to end. It is cheap, never waits, and fails once one of them has failed.
+    fn outstanding(&self) -> Result<Vec<Id>>;
+}
+
 /// What to wait for, and what claim to make of it.
 pub struct ClaimSpec<'a> {
     pub options: &'a WaitOptions,
+    /// Of the waiter, and of the claim that it becomes.
+    pub id: Id,
     pub kind: ClaimKind,
     pub label: Label,
     pub arrived: Moment,
@@ -34,6 +42,12 @@ pub struct ClaimSpec<'a> {
     pub latest_end: Moment,
     pub hold: Option<HoldMode>,
     pub keep_warm: bool,
+    /// How long the job may run.
+    pub max_time: Option<Duration>,
+    /// The jobs that must succeed first.
+    pub after: Option<&'a dyn Prerequisite>,
+    /// Called once the request is known to be possible, and has its place in the queue.
+    pub on_queued: &'a dyn Fn(),
     pub ids: Ids,
     /// GPUs that an earlier request of ours has got.
     pub taken: Vec<Uuid>,
@@ -50,6 +64,7 @@ impl<'a> ClaimSpec<'a> {
     pub fn new(options: &'a WaitOptions, kind: ClaimKind, program: &str) -> Self {
         Self {
             options,
+            id: Id::random(),
             kind,
             label: Label::new(program, options.name.as_deref()),
             arrived: Moment::now(),
@@ -58,6 +73,9 @@ impl<'a> ClaimSpec<'a> {
             latest_end: Moment::NEVER,
             hold: None,
             keep_warm: false,
+            max_time: None,
+            after: None,
+            on_queued: &|| {},
             ids: Ids::Auto,
             taken: Vec::new(),
             siblings: Vec::new(),

@@ -55,6 +55,7 @@ impl Host {
             binary: env!("CARGO_BIN_EXE_gpurun").into(),
             jobs: AtomicUsize::new(0),
         };
+        std::fs::write(host.path("gpurun.toml"), "").unwrap();
         assert!(host.command("gpusim").arg("init").args(cards).status().unwrap().success());
         host
     }
@@ -90,6 +91,7 @@ impl Host {
         );
         command.env("LD_LIBRARY_PATH", &self.driver).env("SIM", &self.driver).env("GPUSIM", self.path("machine"));
         command.env("GPURUN_DIR", self.path("ledger")).env("CUDA_MPS_PIPE_DIRECTORY", self.path("mps"));
+        command.env("XDG_STATE_HOME", self.path("state")).env("GPURUN_CONFIG", self.path("gpurun.toml"));
         command
     }
 
@@ -110,7 +112,7 @@ impl Host {
 
     pub fn start_as(&self, user: u32, command: &str) -> Job {
         let mut shell = self.shell(&format!("umask 077; exec env {command}"));
-        shell.uid(user).gid(user);
+        shell.uid(user).gid(user).env("XDG_STATE_HOME", self.path(&format!("state-{user}")));
         self.spawn(shell)
     }
 

@@ -2,6 +2,7 @@
 
 mod command;
 mod limit;
+mod protection;
 mod ranks;
 mod warnings;
 
@@ -9,22 +10,23 @@ use std::convert::Infallible;
 use std::ffi::OsString;
 
 use self::command::Command;
+use self::protection::JobKeeper;
+pub use self::protection::Protection;
 use self::ranks::Rank;
 use self::warnings::Warnings;
 use super::environment::Variables;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
-use crate::keeper::{HoldPurpose, PlainKeeper};
+use crate::keeper::JobDescription;
 use crate::ledger::format;
-use crate::request::{HoldMode, Ids, WaitOptions};
+use crate::request::{Ids, Limit, WaitOptions};
 use crate::sys::signals::Signals;
 use crate::view::reporter::Reporter;
 use crate::wait::{self, ClaimSpec, Granted};
 
 pub struct Launch {
     pub options: WaitOptions,
-    pub hold: Option<HoldMode>,
-    pub limit: bool,
+    pub protection: Protection,
     pub ids: Ids,
     pub fallback_cpu: bool,
     pub command: Vec<OsString>,
@@ -41,7 +43,7 @@ impl Launch {
             reporter.warn(warning);
         }
         let spec = ClaimSpec {
-            hold: self.hold,
+            hold: self.protection.hold,
             ids: self.ids,
             ..ClaimSpec::new(&self.options, format::ClaimKind::Job, &command.name())
         };
@@ -72,31 +74,15 @@ impl Launch {
     }
 
     fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
-        let plain_keeper = if granted.keeper.is_none() { plain_keeper(&mut granted) } else { None };
+        let mut keeper = JobKeeper::of(&mut granted, self.protection.limit == Some(Limit::Hard));
         let mut variables =
             wait::patiently(signals, reporter, || Variables::for_grant(&granted, self.ids, true, signals))?;
-        if self.limit {
-            limit::add(&mut variables, reporter);
-        }
-        if let (Some(mut keeper), Some(mode)) = (granted.keeper.take(), self.hold) {
-            if granted.gpus().iter().any(|gpu| gpu.processes.is_none()) && mode != HoldMode::UntilExec {
-                reporter.warn("this driver does not list processes, so the hold ends as the command starts");
-            }
-            if let Some(ending) = keeper.guard(HoldPurpose::Job(mode), signals)? {
-                reporter.warn(&format!("the command starts without a hold: its keeper {ending}"));
-            }
-            keeper.let_go();
-        }
-        reporter.say(&granted.describe("using"));
+        let in_force =
+            self.protection.apply(&granted, &mut keeper, &mut variables, &self.command, signals, reporter)?;
+        reporter.say(&(granted.describe("using") + in_force));
         variables.export();
         granted.claim.keep_across_exec();
-        plain_keeper.map_or(Ok(()), |keeper| keeper.confirm(signals))?;
+        keeper.confirm(&JobDescription::default(), signals)?;
         Ok(granted)
     }
-}
-
-/// The keeper that the wait has left us, or else a new one.
-fn plain_keeper(granted: &mut Granted) -> Option<PlainKeeper> {
-    let start = || PlainKeeper::start().inspect(|keeper| keeper.assign(granted.id, &granted.record));
-    granted.plain_keeper.take().filter(|keeper| !keeper.has_ended()).or_else(start)
 }

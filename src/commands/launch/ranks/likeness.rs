@@ -38,7 +38,7 @@ pub fn of(
     // Under device cgroups, equal masks can mean different cards.
     let gpus: Vec<_> =
         snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
-    let WaitOptions { request, filter, stable_for, timeout, interval, name: _, verbosity: _ } = spec.options;
-    let options = (request, stable_for, timeout, interval, format!("{filter:?} {:?} {:?}", spec.hold, spec.ids));
+    let WaitOptions { request, filter, own, stable_for, timeout, interval, name: _, verbosity: _ } = spec.options;
+    let options = (request, own, stable_for, timeout, interval, format!("{filter:?} {:?} {:?}", spec.hold, spec.ids));
     Ok(Some(digest((options, gpus, LIMITS.map(std::env::var_os), Ledger::path()))))
 }

@@ -113,6 +113,7 @@ impl RankWait<'_> {
             // Every rank's timeout is then met.
             arrived: siblings.iter().map(|sibling| sibling.hello.arrived).fold(own.arrived, Moment::min),
             hold: own.hold,
+            max_time: own.max_time,
             ids: own.ids,
             siblings: siblings.iter().map(|sibling| sibling.channel.as_fd()).collect(),
             request_of_each: Some(&own.options.request),

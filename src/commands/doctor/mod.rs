@@ -1,10 +1,15 @@
 //! `gpurun doctor`: checks what a launch needs, and says how to mend each fault.
 
+mod finding;
+mod logout;
+mod settings;
+
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use itertools::Itertools;
 
+use self::finding::{Finding, warning};
 use crate::error::{self, Error, Result};
 use crate::gpu::reader::Reader;
 use crate::gpu::visible::{MASK, VisibleGpus};
@@ -12,7 +17,7 @@ use crate::gpu::{Snapshot, slurm};
 use crate::keeper::probe;
 use crate::ledger::format::ClaimKind;
 use crate::ledger::{Ledger, Locking};
-use crate::request::{Filter, Request, Selector, Size, Verbosity, WaitOptions};
+use crate::request::{Filter, OwnRules, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::process::in_pid_namespace;
 use crate::sys::signals::Signals;
 use crate::text::{escape, plural};
@@ -26,12 +31,6 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FRAMEWORKS: &str = "A framework's own figure differs from both. PyTorch keeps freed tensors for reuse, so the\n\
     driver counts them as used while torch.cuda.memory_allocated() does not; JAX takes 75% of\n\
     the card at its start. Neither counts its context. Size --min-free by what nvidia-smi shows.";
-
-enum Finding {
-    Fine(String),
-    /// A launch still works.
-    Warning(Error),
-}
 
 struct Checklist {
     has_failed: bool,
@@ -54,10 +53,6 @@ impl Checklist {
     }
 }
 
-fn warning(message: String, hint: &str) -> Result<Finding> {
-    Ok(Finding::Warning(Error::failed(message).hint(hint)))
-}
-
 /// `defaults` says whether the defaults in the environment can be read.
 pub fn run(defaults: Result<()>) -> Result<i32> {
     let signals = &Signals::handle()?;
@@ -70,6 +65,8 @@ pub fn run(defaults: Result<()>) -> Result<i32> {
     }
     checklist.add("SLURM", allocation(signals))?;
     checklist.add("container", container(snapshot.as_ref().ok()))?;
+    checklist.add("settings", settings::check())?;
+    checklist.add("logout", logout::check(signals))?;
     checklist.add("ledger", ledger(signals))?;
     checklist.add(
         "defaults",
@@ -188,6 +185,7 @@ fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
             exclude: held.map(|share| Selector::Prefix(share.uuid.0.to_lowercase())).collect(),
             ..Filter::default()
         },
+        own: OwnRules::default(),
         stable_for: Duration::ZERO,
         timeout: Some(Duration::ZERO),
         interval: None,

@@ -1,5 +1,7 @@
 //! `gpurun status`: one look at everything, or one a second.
 
+mod own_jobs;
+
 use std::time::Duration;
 
 use crate::error::Result;
@@ -8,6 +10,7 @@ use crate::ledger::{Ledger, Waiter};
 use crate::owners;
 use crate::policy::PolicyInput;
 use crate::policy::card::Card;
+use crate::request::JobName;
 use crate::sys::signals::Signals;
 use crate::sys::startup::variable;
 use crate::units::Moment;
@@ -27,6 +30,9 @@ pub enum StatusForm {
 pub struct Status {
     pub form: StatusForm,
     pub watch: bool,
+    pub job: Option<JobName>,
+    pub mine: bool,
+    pub history: bool,
 }
 
 pub fn run(status: &Status) -> Result<()> {

@@ -103,6 +103,10 @@ pub fn positive_duration(text: &str) -> Parsed<Duration> {
     Some(duration(text)?).filter(|span| !span.is_zero()).ok_or_else(|| "it must be more than zero".to_owned())
 }
 
+pub fn at_least_one(text: &str) -> Parsed<u32> {
+    text.trim().parse().ok().filter(|&number| number > 0).ok_or_else(|| "write a whole number, 1 or more".to_owned())
+}
+
 pub fn percent(text: &str) -> Parsed<u32> {
     const FORMS: &str = "write a percentage from 0 to 100, like 50 or 50%";
     let (number, unit) = split_number(text.trim());
