@@ -12,8 +12,8 @@ compile() {
 
 compile -shared -o "$out/libnvidia-ml.so.1" "$source/nvml.c" "$source/machine.c"
 compile -shared -o "$out/old-driver/libnvidia-ml.so.1" -DOLD_DRIVER "$source/nvml.c" "$source/machine.c"
-compile -shared -o "$out/libcuda.so.1" -Wl,-soname,libcuda.so.1 "$source/cuda.c" "$source/machine.c"
-compile -shared -o "$out/old-cuda/libcuda.so.1" "$source/cuda.c" "$source/machine.c" \
+compile -shared -o "$out/libcuda.so.1" -Wl,-soname,libcuda.so.1 "$source/cuda.c" "$source/kernel.c" "$source/machine.c" -ldl
+compile -shared -o "$out/old-cuda/libcuda.so.1" "$source/cuda.c" "$source/kernel.c" "$source/machine.c" -ldl \
     -DcuDeviceGetUuid_v2=cuDeviceGetUuid -DcuDevicePrimaryCtxRelease_v2=cuDevicePrimaryCtxRelease
 compile -shared -o "$out/libcuda.so" -DSTUB "$source/cuda.c"
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.

@@ -1,7 +1,8 @@
 /* libcuda.so.1. With STUB it is the toolkit's stub, which a program must not mistake for the driver. */
-#include "machine.h"
+#include "kernel.h"
 
 #include <ctype.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,10 +13,10 @@ int cuInit(unsigned flags) { return flags ? 1 : 34; }
 #else
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
-/* In MiB: what a context needs before its process is listed, and in the end. */
-enum { CONTEXT_START = 200, CONTEXT = 526 };
+/* What a context needs before its process is listed, in MiB. Its channel makes that 526. */
+enum { CONTEXT_START = 200 };
 
-static struct client *us;
+static struct { uint32_t memory, channel; } contexts[MAX_GPUS];
 static int devices[MAX_GPUS], device_count;
 static __thread int current = -1;
 
@@ -77,6 +78,14 @@ static int enumerate(void) {
     return device_count ? SUCCESS : NO_DEVICE;
 }
 
+/* As CUDA does for profilers. */
+static void inject(void) {
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    void *library = path && *path ? dlopen(path, RTLD_NOW) : NULL;
+    int (*initialize)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
+    if (initialize) initialize();
+}
+
 int cuInit(unsigned flags) {
     if (flags || machine_attach(0)) return NO_DEVICE;
     if (machine->cuda_error || us) return machine->cuda_error;
@@ -84,6 +93,8 @@ int cuInit(unsigned flags) {
     for (int c = 0; c < machine->clients && !is_warm; c++) is_warm = client_pid(c) >= 0;
     driver_delay(is_warm ? 11000 : 120000);
     us = machine_join();
+    kernel_open();
+    inject();
     return enumerate();
 }
 
@@ -120,18 +131,9 @@ int cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
     return SUCCESS;
 }
 
-static int take(int gpu, int mib, int counts_as_oom) {
-    machine_lock();
-    int fits = mib <= gpu_free(gpu);
-    us->used[gpu] += fits ? mib : 0;
-    machine->gpu[gpu].ooms += !fits && counts_as_oom;
-    machine_unlock();
-    return fits ? SUCCESS : OUT_OF_MEMORY;
-}
-
-static void give(int gpu, int mib) {
-    driver_delay(mib * 7 / 10);
-    __atomic_sub_fetch(&us->used[gpu], mib, __ATOMIC_SEQ_CST);
+static int out_of_memory(int gpu) {
+    __atomic_add_fetch(&machine->gpu[gpu].ooms, 1, __ATOMIC_SEQ_CST);
+    return OUT_OF_MEMORY;
 }
 
 int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
@@ -141,7 +143,7 @@ int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
     *context = device + 1;
     if (us->context[gpu]) return SUCCESS;
     driver_delay(30000);
-    if (take(gpu, CONTEXT_START, 1)) return OUT_OF_MEMORY;
+    if (!(contexts[gpu].memory = kernel_allocate(gpu, CONTEXT_START))) return out_of_memory(gpu);
     machine_lock();
     int others = gpu_contexts(gpu), is_refused = card->mode == 2 || (card->mode == 3 && others && !machine->mps);
     us->context[gpu] = !is_refused;
@@ -149,8 +151,8 @@ int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
     if (!is_refused && others >= card->most_contexts) card->most_contexts = others + 1;
     machine_unlock();
     if (!is_refused) driver_delay(machine->context_ms * 1000L);
-    int code = is_refused ? UNAVAILABLE : take(gpu, CONTEXT - CONTEXT_START, 1);
-    if (code) us->context[gpu] = 0, give(gpu, CONTEXT_START);
+    int code = is_refused ? UNAVAILABLE : (contexts[gpu].channel = kernel_create_channel(gpu)) ? SUCCESS : out_of_memory(gpu);
+    if (code) us->context[gpu] = 0, kernel_free(contexts[gpu].memory);
     return code;
 }
 
@@ -158,7 +160,8 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
     CHECK(device);
     if (!us->context[devices[device]]) return INVALID_CONTEXT;
     driver_delay(100000);
-    give(devices[device], CONTEXT);
+    kernel_free(contexts[devices[device]].channel);
+    kernel_free(contexts[devices[device]].memory);
     us->context[devices[device]] = 0;
     return SUCCESS;
 }
@@ -173,22 +176,22 @@ int cuCtxSetCurrent(uintptr_t context) {
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
     CHECK_CONTEXT();
-    *free = gpu_free(current) * MIB;
-    *total = (machine->gpu[current].total - machine->gpu[current].reserved) * MIB;
+    int free_mib, total_mib;
+    kernel_memory(current, &free_mib, &total_mib);
+    *free = free_mib * MIB;
+    *total = total_mib * MIB;
     return SUCCESS;
 }
 
-/* A handle or pointer is a serial number, the GPU's number and the size. */
-static int allocate(uint64_t *handle, int gpu, size_t bytes, int counts_as_oom) {
-    static _Atomic uint64_t serial;
-    int mib = (bytes + MIB - 1) / MIB;
-    *handle = ++serial << 40 | (uint64_t)gpu << 32 | mib;
-    return take(gpu, mib, counts_as_oom);
+/* A handle or pointer is the kernel's handle and the GPU's number. */
+static int allocate(uint64_t *handle, int gpu, size_t bytes) {
+    *handle = (uint64_t)kernel_allocate(gpu, (bytes + MIB - 1) / MIB) << 8 | gpu;
+    return *handle >> 8 ? SUCCESS : OUT_OF_MEMORY;
 }
 
 int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
     CHECK_CONTEXT();
-    return allocate(pointer, current, bytes, 1);
+    return allocate(pointer, current, bytes) ? out_of_memory(current) : SUCCESS;
 }
 
 /* The properties begin with the type, the handle types, and the location's type and id. */
@@ -197,17 +200,17 @@ int cuMemCreate(uint64_t *handle, size_t bytes, const int *properties, uint64_t 
     CHECK(properties[3]);
     machine->held_back += machine->hold_back;
     while (machine->hold_back) pause_us(1000);
-    int gpu = devices[properties[3]], code = allocate(handle, gpu, bytes, 0);
+    int gpu = devices[properties[3]], code = allocate(handle, gpu, bytes);
     if (us->used[gpu] > machine->gpu[gpu].most_held) machine->gpu[gpu].most_held = us->used[gpu];
     return code;
 }
 
 int cuMemRelease(uint64_t handle) {
     static __thread uint64_t last;
-    int gpu = handle >> 32 & 0xff;
+    int gpu = handle & 0xff;
     machine->gpu[gpu].backward_frees += handle < last;
     last = handle;
-    give(gpu, (uint32_t)handle);
+    kernel_free(handle >> 8);
     return SUCCESS;
 }
 

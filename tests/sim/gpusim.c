@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +13,8 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -61,7 +65,7 @@ static int *find_field(struct gpu *gpu, const char *field) {
         FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
         FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);
         FIELD(machine, mps); FIELD(machine, cgroup); FIELD(machine, inits); FIELD(machine, readings);
-        FIELD(machine, cards); FIELD(machine, held_back); FIELD(machine, init_mib);
+        FIELD(machine, cards); FIELD(machine, held_back); FIELD(machine, init_mib); FIELD(machine, strange_layout);
     }
     die("no such field: ", field);
 }
@@ -106,6 +110,52 @@ static int enter(int device) {
     return free / MIB;
 }
 
+/* On one device, and the job goes on whatever the answer. */
+static void try_to_take(int device, const char *size) {
+    start_cuda();
+    enter(device);
+    int code = cuMemAlloc_v2(&allocations[allocation_count], mib(size) * MIB);
+    if (code != 2) check(code), allocation_count++;
+    printf("%s %s\n", code ? "refused" : "got", size);
+}
+
+static void print_total(void) {
+    size_t free, total;
+    start_cuda();
+    enter(0);
+    cuMemGetInfo_v2(&free, &total);
+    printf("total %d\n", (int)(total / MIB));
+}
+
+static void *allocate_and_free(void *seed) {
+    enter(0);
+    for (uint64_t round = 0, pointer; round < 100; round++) {
+        check(cuMemAlloc_v2(&pointer, (1 + ((uintptr_t)seed + round) * 97 % 500) * MIB));
+        cuMemFree_v2(pointer);
+    }
+    return NULL;
+}
+
+static void ignore(int signal) { (void)signal; }
+
+/* Four threads take and free up to 500 MiB each, while signals interrupt them and the process forks. */
+static void churn(void) {
+    pthread_t threads[4];
+    start_cuda();
+    enter(0);
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+    for (uintptr_t i = 0; i < 4; i++) pthread_create(&threads[i], NULL, allocate_and_free, (void *)(i * 100));
+    sigset_t alarm;
+    sigemptyset(&alarm);
+    sigaddset(&alarm, SIGALRM);
+    pthread_sigmask(SIG_BLOCK, &alarm, NULL);
+    for (int i = 0; i < 20; i++, wait(NULL))
+        if (!fork()) enter(0), _exit(0);
+    for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
+}
+
 static void print_devices(void) {
     if (!cuInit(0)) cuDeviceGetCount(&devices);
     printf("sees");
@@ -132,6 +182,11 @@ static void run_step(char *value) {
     else if (HAS("name")) prctl(PR_SET_NAME, value);
     else if (IS("close-all")) for (int fd = 3; fd < 1024; fd++) close(fd);
     else if (HAS("context")) start_cuda(), enter(atoi(value));
+    else if (HAS("try")) try_to_take(0, value);
+    else if (HAS("try-second")) try_to_take(1, value);
+    else if (IS("show-total")) print_total();
+    else if (IS("churn")) churn();
+    else if (HAS("exec")) execl("/bin/sh", "sh", "-c", value, NULL);
     else if (IS("free")) while (allocation_count) cuMemFree_v2(allocations[--allocation_count]);
     else if (IS("context") || IS("show-free") || HAS("use") || HAS("leave")) {
         start_cuda();

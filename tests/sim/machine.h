@@ -53,6 +53,7 @@ struct machine {
     int init_mib;   /* taken once on every GPU while any process has started CUDA */
     int mps;        /* exclusive-process cards take several clients */
     int cgroup;     /* show only the cards whose device files in GPUSIM_DEV can be opened */
+    int strange_layout; /* allocations reach the kernel in a form that the driver's version does not have */
     /* Counters. */
     int inits, readings, held_back;
     struct gpu gpu[MAX_GPUS];
