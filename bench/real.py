@@ -207,3 +207,38 @@ def hold(rig: Rig, gpu: Gpu) -> None:
     samples = [(first_allocation(), first_allocation("--hold")) for _ in range(10)]
     show("from exec to first allocation, without a hold", spread([pair[0] for pair in samples]))
     show("from exec to first allocation, with --hold", spread([pair[1] for pair in samples]))
+
+
+def guard(rig: Rig, _gpu: Gpu) -> None:
+    modes = {"no guard": [], "a cap": ["--limit=hard"], "a floor": ["--hold=until-exit"]}
+    pairs: dict[tuple[str, str], list[float]] = {}
+    for _ in range(3):
+        for name, options in modes.items():
+            job = rig.start("gpurun", *REQUEST, *options, *CUDA_JOB, "churn=8", "churn=256")
+            for size in ("8", "256"):
+                pairs.setdefault((size, name), []).append(float(job.expect("pair")))
+            job.finish()
+    for (size, name), samples in sorted(pairs.items()):
+        show(f"allocating and freeing {size} MiB, {name}", f"{1e6 * statistics.median(samples):.0f} µs")
+
+    if importlib.util.find_spec("torch") is None:
+        show("training under the guard", "not measured: needs PyTorch")
+        return
+    train = [PYTHON, str(JOBS / "train.py"), "4096", "1"]
+    trainers = [
+        rig.start("gpurun", *REQUEST, *options, *train) for options in ([], ["--limit=hard", *modes["a floor"]])
+    ]
+    speeds: list[list[float]] = [[], []]
+    for trainer in trainers:
+        trainer.expect("trained")
+    for trainer, samples in [*zip(trainers, speeds, strict=True)] * 5:
+        trainer.proceed()
+        samples.append(float(trainer.expect("speed")))
+    steps = [statistics.median(samples) for samples in speeds]
+    show("training without the guard, and under floor and cap", f"{steps[0]:.1f} and {steps[1]:.1f} steps/s")
+    keepers = [pid for pid, name in rig.processes().items() if name == "gpurun-keeper"]
+    floors = max(keepers, key=lambda pid: memory_mib([pid], "Private"))
+    show(
+        "a floor's keeper",
+        f"{cpu_percent([floors], 2):.2f}% of a core, {memory_mib([floors], 'Private'):.0f} MiB private",
+    )

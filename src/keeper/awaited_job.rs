@@ -1,7 +1,9 @@
 //! A job that memory is held for, and the signs that it has come to take it.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
+use crate::gpu::nvidia::nvml::Unit;
 use crate::grant::Id;
 use crate::ledger::Claim;
 use crate::owners;
@@ -19,9 +21,34 @@ pub struct GpuReading {
     /// `None` where the driver will not say.
     pub pids: Option<Vec<u32>>,
     pub pids_are_ours: bool,
+    /// By PID, where those are ours.
+    pub used: HashMap<u32, Mib>,
     /// Zero unless processes can be hidden from us.
     pub unexplained: Mib,
     pub free: Mib,
+}
+
+impl GpuReading {
+    /// `own` is what the keeper has on the GPU.
+    pub fn of(unit: &Unit, pids_are_ours: bool, own: Mib) -> Self {
+        static CAN_MISS_PROCESSES: LazyLock<bool> = LazyLock::new(process::in_pid_namespace);
+        let (listed, memory) = (unit.processes(), unit.memory().unwrap_or_default());
+        let others = || listed.iter().flatten().filter(|process| !(pids_are_ours && process.pid == std::process::id()));
+        let explained = own + others().filter_map(|process| process.used).sum();
+        Self {
+            pids: listed.as_ref().map(|_| others().map(|process| process.pid).collect()),
+            pids_are_ours,
+            used: others().filter(|_| pids_are_ours).map(|it| (it.pid, it.used.unwrap_or_default())).collect(),
+            unexplained: if *CAN_MISS_PROCESSES { memory.used() - explained } else { Mib::ZERO },
+            free: memory.free,
+        }
+    }
+
+    /// With processes that are known to be on the GPU, whether they are listed yet or not.
+    pub fn with(mut self, pids: &[u32]) -> Self {
+        self.pids.iter_mut().for_each(|listed| listed.extend(pids));
+        self
+    }
 }
 
 pub struct AwaitedJob {
@@ -74,8 +101,23 @@ impl AwaitedJob {
         }
         self.least_unexplained = self.least_unexplained.min(now.unexplained);
         let is_hidden = now.unexplained >= self.least_unexplained + HIDDEN_ARRIVAL;
-        self.is_present = now.pids.is_none() || is_hidden || self.known.values().any(|&may_be_ours| may_be_ours);
+        self.is_present = now.pids.is_none() || is_hidden || self.count() > 0;
         self.has_come |= self.is_present;
+    }
+
+    /// Overrules what `observe` would make of a process.
+    pub fn classify(&mut self, pid: u32, is_the_jobs: bool) {
+        self.known.insert(pid, is_the_jobs);
+    }
+
+    /// Takes what no process explains now for no sign of the job.
+    pub fn accept_unexplained(&mut self, now: &GpuReading) {
+        self.least_unexplained = now.unexplained;
+    }
+
+    /// How many listed processes may be the job's.
+    pub fn count(&self) -> usize {
+        self.known.values().filter(|&&may_be_ours| may_be_ours).count()
     }
 
     /// Whether its memory must be free now.

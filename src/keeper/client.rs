@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::description::JobDescription;
-use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest, TITLE};
+use super::protocol::{GuardOrder, HoldPurpose, HoldTarget, KeeperReply, KeeperRequest, TITLE};
 use super::server;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grant::{Id, Uuid};
@@ -70,6 +70,15 @@ impl KeeperHandle {
     /// It was at work, and is gone. One that never started has a report that `ready` must read.
     pub fn has_given_up(&self) -> bool {
         self.devices.is_some() && self.helper.has_ended()
+    }
+
+    /// Returns the path of the guard's library, or why there is none.
+    pub fn open_guard(&mut self, order: GuardOrder, signals: &Signals) -> Result<std::result::Result<String, String>> {
+        self.helper.channel.send(&KeeperRequest::OpenGuard(order));
+        Ok(match self.receive_reply(signals, Moment::after(PATIENCE), &|| {})? {
+            Ok(KeeperReply::GuardOpened(library)) => library,
+            other => Err(format!("its keeper {}", other.err().unwrap_or(Ending::Unexplained))),
+        })
     }
 
     /// Has the keeper guard the memory for as long as this process lives. If it is gone, returns how it ended.

@@ -7,13 +7,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::awaited_job::{AwaitedJob, GpuReading};
-use super::held_memory::{CHUNK, HEADROOM, HeldMemory};
+use super::held_memory::{CHUNK, ChunkSizes, HEADROOM, HeldMemory};
 use crate::ledger::{Claim, Ledger};
-use crate::sys::process::in_pid_namespace;
 use crate::units::Mib;
 
 /// While a job may arrive at any moment.
-const ALERT: Duration = Duration::from_millis(4);
+pub const ALERT: Duration = Duration::from_millis(4);
 const CALM: Duration = Duration::from_millis(15);
 
 pub struct HeldGpu {
@@ -24,7 +23,6 @@ pub struct HeldGpu {
     pub context: Mib,
     ledger: &'static Path,
     pids_are_ours: bool,
-    can_miss_processes: bool,
     has_made_room: bool,
 }
 
@@ -37,7 +35,6 @@ impl HeldGpu {
             context: Mib::ZERO,
             ledger,
             pids_are_ours,
-            can_miss_processes: in_pid_namespace(),
             has_made_room: false,
         };
         gpu.last = gpu.read();
@@ -45,18 +42,7 @@ impl HeldGpu {
     }
 
     pub fn read(&self) -> GpuReading {
-        let listed = self.memory.unit.processes();
-        let memory = self.memory.unit.memory().unwrap_or_default();
-        let others =
-            || listed.iter().flatten().filter(|process| !(self.pids_are_ours && process.pid == std::process::id()));
-        let explained: Mib =
-            others().filter_map(|process| process.used).chain([self.memory.held(), self.context]).sum();
-        GpuReading {
-            pids: listed.as_ref().map(|_| others().map(|process| process.pid).collect()),
-            pids_are_ours: self.pids_are_ours,
-            unexplained: if self.can_miss_processes { memory.used() - explained } else { Mib::ZERO },
-            free: memory.free,
-        }
+        GpuReading::of(self.memory.unit, self.pids_are_ours, self.memory.held() + self.context)
     }
 
     pub fn claims(&self) -> Option<Vec<Claim>> {
@@ -84,16 +70,21 @@ impl HeldGpu {
         }
         // What rounding to chunks released stays free: a starting job must not see its memory shrink.
         let may_grow = released == Mib::ZERO || target - self.memory.held() >= CHUNK;
-        match may_grow && self.memory.grow(target).unwrap_or(false) {
+        match may_grow && self.memory.grow(ChunkSizes::Even, target).unwrap_or(false) {
             true => Duration::ZERO,
             false if is_awaited => ALERT,
             false => CALM,
         }
     }
 
+    /// Nothing is held, or will be again.
+    pub fn is_done(&self) -> bool {
+        self.jobs.iter().all(|job| job.is_done() && self.memory.held() == Mib::ZERO)
+    }
+
     /// For a job's own keeper.
-    pub fn guard(mut self) {
-        while !self.jobs.iter().all(|job| job.is_done() && self.memory.held() == Mib::ZERO) {
+    pub fn watch(mut self) {
+        while !self.is_done() {
             let pause = self.serve(self.read());
             if !self.jobs.iter().all(AwaitedJob::is_done) {
                 std::thread::sleep(pause);

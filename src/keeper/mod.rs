@@ -6,6 +6,7 @@ mod cuda;
 mod cuda_library;
 mod description;
 mod follow;
+mod guarded;
 mod held_gpu;
 mod held_memory;
 mod job_processes;
@@ -17,5 +18,6 @@ mod server;
 
 pub use self::client::KeeperHandle;
 pub use self::description::JobDescription;
+pub use self::guarded::guard_obstacle;
 pub use self::plain::{PlainKeeper, succeed_reader};
-pub use self::protocol::{HoldPurpose, HoldTarget};
+pub use self::protocol::{GuardOrder, HoldPurpose, HoldTarget};

@@ -60,3 +60,24 @@ pub fn free_memory(gpu: &Uuid, signals: &Signals, until: Moment) -> Result<Answe
         Ok([before, cuda_free.map_err(|failure| failure.to_string())?, nvml_free()?])
     })
 }
+
+/// Checks that a process with `variables` can allocate on `gpu`, but not all of `cap` on top of its context.
+pub fn exceed_cap(
+    gpu: &Uuid,
+    cap: Mib,
+    variables: &[(&str, String)],
+    signals: &Signals,
+    until: Moment,
+) -> Result<Answer<()>> {
+    ask(signals, until, &|| {}, || {
+        set_variable(MASK, Some(&gpu.0));
+        variables.iter().for_each(|(name, value)| set_variable(name, Some(value)));
+        let cuda = Cuda::open().map_err(|failure| failure.to_string())?;
+        cuda.create_context(0).and_then(|()| cuda.allocate(0, Mib(2))).map_err(|failure| failure.to_string())?;
+        match cuda.allocate(0, cap) {
+            Err(failure) if failure.is_contention() && cuda.free_memory().is_ok_and(|free| free < cap) => Ok(()),
+            Err(failure) => Err(failure.to_string()),
+            Ok(_) => Err("CUDA granted more than the cap".to_owned()),
+        }
+    })
+}

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use serde::{Deserialize, Serialize};
 
 use crate::grant::{Id, Uuid};
+use crate::ledger::format::Share;
 use crate::request::HoldMode;
 use crate::sys::process::Identity;
 use crate::units::{Mib, Moment};
@@ -24,6 +25,17 @@ pub enum HoldPurpose {
     Reservation { until: Moment, keep_warm: bool },
 }
 
+/// What the guard is to do for a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GuardOrder {
+    pub claim: Id,
+    /// The PID of the job's command.
+    pub command: u32,
+    pub shares: Vec<Share>,
+    pub hold: Option<HoldMode>,
+    pub is_capped: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum KeeperRequest {
     /// `targets` are in the order of the claim's shares.
@@ -32,6 +44,8 @@ pub enum KeeperRequest {
         targets: Vec<HoldTarget>,
     },
     Ping,
+    /// Comes before `Guard`.
+    OpenGuard(GuardOrder),
     Guard {
         holder: Identity,
         purpose: HoldPurpose,
@@ -43,6 +57,8 @@ pub enum KeeperReply {
     /// With the digits of the UUIDs that CUDA sees.
     Ready(Vec<String>),
     Taken(bool),
+    /// With the path of the library, or why there is none.
+    GuardOpened(Result<String, String>),
     Guarding,
     Failed(String),
 }

@@ -8,15 +8,19 @@ use itertools::Itertools;
 use super::awaited_job::AwaitedJob;
 use super::cuda::Cuda;
 use super::follow::Follower;
+use super::guarded::Guard;
 use super::held_gpu::HeldGpu;
-use super::held_memory::HeldMemory;
+use super::held_memory::{ChunkSizes, HeldMemory};
 use super::protocol::{HoldPurpose, HoldTarget, KeeperReply, KeeperRequest};
 use super::reservation::Reservation;
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Driver;
 use crate::gpu::visible::MASK;
 use crate::grant::{Id, Uuid};
+use crate::guard::loader;
 use crate::ledger::Ledger;
+use crate::ledger::format::ClaimKind;
+use crate::request::HoldMode;
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::helper;
 use crate::sys::process::Identity;
@@ -31,6 +35,7 @@ struct Keeper {
     ledger: &'static Path,
     claim: Id,
     held: Vec<HeldMemory>,
+    guard: Option<Guard>,
 }
 
 pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
@@ -47,6 +52,10 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
             Reply::Got(KeeperRequest::Take { claim, targets }) => {
                 channel.send(&keeper.take(claim, &targets).map_or_else(KeeperReply::Failed, KeeperReply::Taken))
             }
+            Reply::Got(KeeperRequest::OpenGuard(order)) => {
+                let library = Guard::open(order).map(|guard| keeper.guard.insert(guard).library.clone());
+                channel.send(&KeeperReply::GuardOpened(library))
+            }
             Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &mut channel),
             Reply::Late | Reply::Gone(_) => return,
         }
@@ -56,6 +65,8 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
 impl Keeper {
     fn open(gpus: &[Uuid], ledger: &Path) -> Result<Self, String> {
         set_variable(MASK, Some(&gpus.iter().map(|gpu| &gpu.0).join(",")));
+        // What we hold is not for the guard of a job around us to count.
+        set_variable(loader::KEEPERS, None);
         let driver = Driver::open().map_err(|failure| Error::from(failure).message)?;
         let cuda = Cuda::open().map_err(|failure| failure.to_string())?;
         let devices = cuda.devices().map_err(|failure| failure.to_string())?;
@@ -72,13 +83,21 @@ impl Keeper {
             ledger,
             claim: Id::default(),
             held: Vec::new(),
+            guard: None,
         })
     }
 
     /// Holds `targets` and nothing else. If a rival has taken any of it, holds nothing and returns `false`.
     fn take(&mut self, claim: Id, targets: &[HoldTarget]) -> Result<bool, String> {
         self.claim = claim;
-        let locks = Ledger::open(self.ledger).ok().and_then(|ledger| ledger.keeper_locks(claim));
+        let ledger = Ledger::open(self.ledger).ok();
+        let locks = ledger.as_ref().and_then(|ledger| ledger.keeper_locks(claim));
+        let claims = ledger.and_then(|ledger| ledger.claims().ok()).unwrap_or_default();
+        let sizes = match claims.iter().find(|it| it.id == claim).map(|it| (it.record.kind, it.record.hold)) {
+            Some((ClaimKind::Job, Some(HoldMode::UntilExit))) => ChunkSizes::Graded,
+            Some((ClaimKind::Job, _)) => ChunkSizes::Bulk,
+            _ => ChunkSizes::Even,
+        };
         let mut earlier = std::mem::take(&mut self.held);
         let mut is_complete = locks.is_some();
         for (locks, (share, target)) in locks.iter().cartesian_product(targets.iter().enumerate()) {
@@ -95,7 +114,7 @@ impl Keeper {
             (memory.locks, memory.amount) = (locks.for_share(share), target.amount);
             memory.locks.set_held(memory.held());
             memory.shrink(target.amount);
-            while memory.grow(target.amount).map_err(|failure| failure.to_string())? {}
+            while memory.grow(sizes, target.amount).map_err(|failure| failure.to_string())? {}
             is_complete &= memory.is_secure();
             self.held.push(memory);
         }
@@ -107,58 +126,52 @@ impl Keeper {
     }
 
     fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &mut Channel) -> ! {
-        let (claim, ledger) = (self.claim, self.ledger);
-        let uuids = self.held.iter().map(|memory| memory.unit.uuid.clone()).collect();
-        let follower = (self.held.first().filter(|_| matches!(purpose, HoldPurpose::Job(_))))
-            .map(|memory| Follower::vouch(claim, holder, uuids, memory.locks.clone(), Some(self.driver)));
-        let (report, reports) = mpsc::channel::<Result<(), String>>();
-        let gpus: Vec<HeldGpu> =
-            self.held.drain(..).map(|memory| HeldGpu::new(memory, ledger, self.driver.pids_are_ours)).collect();
-        let count = gpus.len();
-        for gpu in gpus {
-            let report = report.clone();
-            std::thread::spawn(move || watch_over(gpu, claim, holder, purpose, ledger, |it| drop(report.send(it))));
-        }
-        let failure = reports.iter().take(count).find_map(Result::err);
-        channel.send(&failure.map_or(KeeperReply::Guarding, KeeperReply::Failed));
-        match purpose {
-            HoldPurpose::Job(_) => {
-                if let (Some(follower), Reply::Got(description)) = (follower, channel.listen(Moment::NEVER)) {
-                    follower.run(description);
-                }
+        let gpus = self.held.drain(..).map(|memory| HeldGpu::new(memory, self.ledger, self.driver.pids_are_ours));
+        match (gpus.collect(), purpose) {
+            (gpus, HoldPurpose::Job(mode)) => self.stay_with_job(gpus, holder, mode, channel),
+            (gpus, HoldPurpose::Reservation { until, keep_warm }) => {
+                channel
+                    .send(&self.reserve(gpus, keep_warm).map_or_else(KeeperReply::Failed, |()| KeeperReply::Guarding));
+                holder.wait_for_exit(until);
             }
-            HoldPurpose::Reservation { until, .. } => _ = holder.wait_for_exit(until),
         }
         helper::exit()
     }
-}
 
-fn watch_over(
-    mut gpu: HeldGpu,
-    claim: Id,
-    holder: Identity,
-    purpose: HoldPurpose,
-    ledger: &Path,
-    ready: impl Fn(Result<(), String>),
-) {
-    match purpose {
-        HoldPurpose::Job(mode) => {
-            let job = AwaitedJob::new(claim, Some(holder.pid), mode, gpu.memory.amount, &gpu.last);
-            gpu.jobs.push(job);
-            gpu.serve(gpu.last.clone());
-            ready(Ok(()));
-            gpu.guard();
+    fn stay_with_job(&mut self, mut gpus: Vec<HeldGpu>, holder: Identity, mode: HoldMode, channel: &mut Channel) {
+        let Some(locks) = gpus.first().map(|gpu| gpu.memory.locks.clone()) else { return };
+        let uuids = gpus.iter().map(|gpu| gpu.memory.unit.uuid.clone()).collect();
+        let follower = Follower::vouch(self.claim, holder, uuids, locks.clone(), Some(self.driver));
+        std::thread::scope(|scope| {
+            for gpu in gpus.iter_mut().filter(|_| mode != HoldMode::UntilExit) {
+                gpu.jobs.push(AwaitedJob::new(self.claim, Some(holder.pid), mode, gpu.memory.amount, &gpu.last));
+                scope.spawn(|| gpu.serve(gpu.last.clone()));
+            }
+        });
+        match self.guard.take() {
+            Some(guard) => guard.start(self.driver, self.ledger, locks, gpus),
+            None => gpus.into_iter().for_each(|gpu| drop(std::thread::spawn(|| gpu.watch()))),
         }
-        HoldPurpose::Reservation { keep_warm, .. } => {
-            let mut reservation = Reservation::new(gpu, claim, keep_warm);
-            let created = reservation.create_context().map_err(|failure| failure.to_string());
-            match created.and_then(|()| Ledger::open(ledger).map_err(|error| error.message)) {
-                Ok(ledger) => {
-                    ready(Ok(()));
+        channel.send(&KeeperReply::Guarding);
+        if let Reply::Got(description) = channel.listen(Moment::NEVER) {
+            follower.run(description);
+        }
+    }
+
+    /// Returns once every GPU has its context.
+    fn reserve(&self, gpus: Vec<HeldGpu>, keep_warm: bool) -> Result<(), String> {
+        let (ledger, count) = (Ledger::open(self.ledger).map_err(|error| error.message)?, gpus.len());
+        let (report, reports) = mpsc::channel();
+        for gpu in gpus {
+            let (report, ledger, claim) = (report.clone(), ledger.clone(), self.claim);
+            std::thread::spawn(move || {
+                let mut reservation = Reservation::new(gpu, claim, keep_warm);
+                let created = reservation.create_context().map_err(|failure| failure.to_string());
+                if report.send(created.clone()).is_ok() && created.is_ok() {
                     reservation.run(&ledger)
                 }
-                Err(cause) => ready(Err(cause)),
-            }
+            });
         }
+        reports.iter().take(count).collect()
     }
 }

@@ -3,6 +3,7 @@
 mod finding;
 mod logout;
 mod settings;
+mod trial;
 
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -15,22 +16,14 @@ use crate::gpu::reader::Reader;
 use crate::gpu::visible::{MASK, VisibleGpus};
 use crate::gpu::{Snapshot, slurm};
 use crate::keeper::probe;
-use crate::ledger::format::ClaimKind;
 use crate::ledger::{Ledger, Locking};
-use crate::request::{Filter, OwnRules, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::process::in_pid_namespace;
 use crate::sys::signals::Signals;
 use crate::text::{escape, plural};
-use crate::units::{Mib, Moment};
-use crate::view::reporter::Reporter;
+use crate::units::Moment;
 use crate::view::{self, names::Names};
-use crate::wait::{self, ClaimSpec};
 
 const PATIENCE: Duration = Duration::from_secs(30);
-
-const FRAMEWORKS: &str = "A framework's own figure differs from both. PyTorch keeps freed tensors for reuse, so the\n\
-    driver counts them as used while torch.cuda.memory_allocated() does not; JAX takes 75% of\n\
-    the card at its start. Neither counts its context. Size --min-free by what nvidia-smi shows.";
 
 struct Checklist {
     has_failed: bool,
@@ -73,7 +66,9 @@ pub fn run(defaults: Result<()>) -> Result<i32> {
         defaults.map(|()| Finding::Fine("every GPURUN_ default that is set can be read".to_owned())),
     )?;
     if let (Ok(snapshot), false) = (&snapshot, checklist.has_failed) {
-        checklist.add("memory", memory(snapshot, signals))?;
+        let mut trial = trial::claim(signals)?;
+        checklist.add("memory", trial::memory(trial.as_ref(), snapshot, signals))?;
+        checklist.add("guard", trial::guard(trial.as_mut(), signals))?;
     }
     view::print(if checklist.has_failed { "A launch cannot work here.\n" } else { "A launch can work here.\n" })?;
     Ok(if checklist.has_failed { 125 } else { 0 })
@@ -169,58 +164,4 @@ fn ledger(signals: &Signals) -> Result<Finding> {
             &format!("chmod 1777 {}", path.display()),
         ),
     }
-}
-
-/// Asking CUDA takes a context, so the doctor claims the memory for it like any job.
-fn memory(snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
-    // A new process of ours would look to a keeper like the job that it waits for.
-    let claims = Ledger::open(&Ledger::path())?.claims()?;
-    let held = claims
-        .iter()
-        .filter(|claim| claim.kept.iter().any(|kept| kept.keeper.is_some()))
-        .flat_map(|claim| &claim.record.gpus);
-    let options = WaitOptions {
-        request: Request { min_free: Some(Size::Mib(Mib::GIB)), ..Request::default() },
-        filter: Filter {
-            exclude: held.map(|share| Selector::Prefix(share.uuid.0.to_lowercase())).collect(),
-            ..Filter::default()
-        },
-        own: OwnRules::default(),
-        stable_for: Duration::ZERO,
-        timeout: Some(Duration::ZERO),
-        interval: None,
-        name: None,
-        verbosity: Verbosity::Quiet,
-    };
-    let nvml_alone = |why: &str| {
-        let free = snapshot
-            .gpus
-            .iter()
-            .filter(|gpu| gpu.fault.is_none())
-            .map(|gpu| format!("{} MiB on GPU {}", gpu.memory.free.0, gpu.label()))
-            .join(", ");
-        Finding::Fine(format!("NVML has free: {free}\nCUDA's figure is missing: {why}\n{FRAMEWORKS}"))
-    };
-    let granted = match wait::until_granted(
-        &ClaimSpec::new(&options, ClaimKind::Job, "doctor"),
-        None,
-        signals,
-        &Reporter::new(Verbosity::Quiet),
-    ) {
-        Ok(granted) => granted,
-        Err(error) if matches!(error.kind, error::ErrorKind::Signal(_)) => return Err(error),
-        Err(_) => return Ok(nvml_alone("no GPU has room for the context that it takes to ask")),
-    };
-    let gpu = granted.gpus()[0];
-    Ok(match probe::free_memory(&gpu.uuid, signals, Moment::after(PATIENCE))? {
-        Ok([before, cuda, nvml]) => Finding::Fine(format!(
-            "GPU {}: NVML has {} MiB free, CUDA {} MiB.\nCUDA can be asked only from a context, which took {} MiB; with it, NVML says {} MiB.\n{FRAMEWORKS}",
-            gpu.label(),
-            before.0,
-            cuda.0,
-            (before - nvml).0,
-            nvml.0
-        )),
-        Err(cause) => nvml_alone(&cause),
-    })
 }

@@ -1,6 +1,7 @@
 """A CUDA job that starts in milliseconds. Each argument is a step; sizes are MiB."""
 
 import ctypes
+import itertools
 import os
 import sys
 import time
@@ -26,6 +27,40 @@ def allocate(mib):
     check(cuda.cuMemAlloc_v2(ctypes.byref(allocations[-1]), ctypes.c_size_t(mib << 20)))
 
 
+def regrow(blocks):
+    """Fills and empties a cache of blocks of 256 MiB three times, as a framework does."""
+    enter()
+    for _ in range(3):
+        for _ in range(blocks):
+            allocate(256)
+            check(cuda.cuMemsetD8_v2(allocations[-1], 1, ctypes.c_size_t(256 << 20)))
+        while allocations:
+            check(cuda.cuMemFree_v2(allocations.pop()))
+        time.sleep(0.05)
+
+
+def grab(period_ms, leave):
+    """A neighbour that knows nothing of gpurun. It keeps taking all that is free but `leave`, and never frees."""
+    free, total, pointer = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_ulonglong()
+    for turn in itertools.count():
+        cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        if free.value > (leave + 64) << 20:
+            cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(free.value - (leave << 20)))
+            print("grabbed", (free.value >> 20) - leave, flush=True)
+        if turn == 0:
+            print("full", flush=True)
+        time.sleep(period_ms / 1000)
+
+
+def churn(mib):
+    enter()
+    start = time.monotonic()
+    for _ in range(500):
+        allocate(mib)
+        check(cuda.cuMemFree_v2(allocations.pop()))
+    print("pair", (time.monotonic() - start) / 500, flush=True)
+
+
 def uuids():
     count, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     if cuda.cuInit(0) == 0:
@@ -45,6 +80,21 @@ for argument in sys.argv[1:]:
     elif step == "most":
         sizes, pointer = range(enter(), 0, -2), ctypes.byref(ctypes.c_ulonglong())
         print("got", next(mib for mib in sizes if not cuda.cuMemAlloc_v2(pointer, ctypes.c_size_t(mib << 20))))
+    elif step == "try":
+        enter()
+        print(
+            "tried",
+            cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_ulonglong()), ctypes.c_size_t(int(value) << 20)),
+            flush=True,
+        )
+    elif step == "regrow":
+        regrow(int(value))
+    elif step == "grab":
+        grab(*map(int, value.split(",")))
+    elif step == "churn":
+        churn(int(value))
+    elif step == "context":
+        enter()
     elif step == "free":
         check(cuda.cuMemFree_v2(allocations.pop()))
     elif step == "devices":

@@ -1,0 +1,110 @@
+//! The checks that need a CUDA context. The doctor claims the memory for it like any job.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::finding::{Finding, warning};
+use crate::error::{ErrorKind, Result};
+use crate::gpu::Snapshot;
+use crate::guard::loader;
+use crate::keeper::{GuardOrder, PlainKeeper, guard_obstacle, probe};
+use crate::ledger::Ledger;
+use crate::ledger::format::ClaimKind;
+use crate::request::{Filter, OwnRules, Request, Selector, Size, Verbosity, WaitOptions};
+use crate::sys::signals::Signals;
+use crate::units::{Mib, Moment};
+use crate::view::reporter::Reporter;
+use crate::wait::{self, ClaimSpec, Granted};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const CLAIMED: Mib = Mib::GIB;
+const NO_ROOM: &str = "no GPU has room for the context that it takes to ask";
+
+const FRAMEWORKS: &str = "A framework's own figure differs from both. PyTorch keeps freed tensors for reuse, so the\n\
+    driver counts them as used while torch.cuda.memory_allocated() does not; JAX takes 75% of\n\
+    the card at its start. Neither counts its context. Size --min-free by what nvidia-smi shows.";
+
+/// `None` if no GPU has room.
+pub fn claim(signals: &Signals) -> Result<Option<Granted>> {
+    // A new process of ours would look to a keeper like the job that it waits for.
+    let claims = Ledger::open(&Ledger::path())?.claims()?;
+    let held = claims
+        .iter()
+        .filter(|claim| claim.kept.iter().any(|kept| kept.keeper.is_some()))
+        .flat_map(|claim| &claim.record.gpus);
+    let options = WaitOptions {
+        request: Request { min_free: Some(Size::Mib(CLAIMED)), ..Request::default() },
+        filter: Filter {
+            exclude: held.map(|share| Selector::Prefix(share.uuid.0.to_lowercase())).collect(),
+            ..Filter::default()
+        },
+        own: OwnRules::default(),
+        stable_for: Duration::ZERO,
+        timeout: Some(Duration::ZERO),
+        interval: None,
+        name: None,
+        verbosity: Verbosity::Quiet,
+    };
+    let spec = ClaimSpec::new(&options, ClaimKind::Job, "doctor");
+    match wait::until_granted(&spec, None, signals, &Reporter::new(Verbosity::Quiet)) {
+        Err(error) if matches!(error.kind, ErrorKind::Signal(_)) => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
+pub fn memory(granted: Option<&Granted>, snapshot: &Snapshot, signals: &Signals) -> Result<Finding> {
+    let nvml_alone = |why: &str| {
+        let free = snapshot
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.fault.is_none())
+            .map(|gpu| format!("{} MiB on GPU {}", gpu.memory.free.0, gpu.label()))
+            .join(", ");
+        Finding::Fine(format!("NVML has free: {free}\nCUDA's figure is missing: {why}\n{FRAMEWORKS}"))
+    };
+    let Some(granted) = granted else { return Ok(nvml_alone(NO_ROOM)) };
+    let gpu = granted.gpus()[0];
+    Ok(match probe::free_memory(&gpu.uuid, signals, Moment::after(PATIENCE))? {
+        Ok([before, cuda, nvml]) => Finding::Fine(format!(
+            "GPU {}: NVML has {} MiB free, CUDA {} MiB.\nCUDA can be asked only from a context, which took {} MiB; with it, NVML says {} MiB.\n{FRAMEWORKS}",
+            gpu.label(),
+            before.0,
+            cuda.0,
+            (before - nvml).0,
+            nvml.0
+        )),
+        Err(cause) => nvml_alone(&cause),
+    })
+}
+
+/// Puts a cap on a process of our own, and has that go over it.
+pub fn guard(granted: Option<&mut Granted>, signals: &Signals) -> Result<Finding> {
+    let Some(granted) = granted else { return Ok(Finding::Fine(format!("not tried: {NO_ROOM}"))) };
+    match try_cap(granted, signals)? {
+        Ok(()) => {
+            Ok(Finding::Fine(format!("under a cap of {CLAIMED}, CUDA granted what fitted and refused what did not")))
+        }
+        Err(cause) => warning(
+            format!("it does not work here: {cause}"),
+            "launches work; --hold=until-exit and --limit=hard fall back to what needs no guard",
+        ),
+    }
+}
+
+fn try_cap(granted: &mut Granted, signals: &Signals) -> Result<std::result::Result<(), String>> {
+    if let Some(obstacle) = guard_obstacle(&granted.snapshot, &granted.gpus()) {
+        return Ok(Err(obstacle));
+    }
+    let start = || PlainKeeper::start(true).inspect(|keeper| keeper.assign(granted.id, &granted.record));
+    let Some(mut keeper) = granted.plain_keeper.take().or_else(start) else {
+        return Ok(Err("its keeper cannot be started".to_owned()));
+    };
+    let shares = granted.record.gpus.clone();
+    let order = GuardOrder { claim: granted.id, command: std::process::id(), shares, hold: None, is_capped: true };
+    let variables = match keeper.start_guard(order, signals)? {
+        Ok(library) => loader::injected(&library, granted.id),
+        Err(cause) => return Ok(Err(cause)),
+    };
+    probe::exceed_cap(&granted.record.gpus[0].uuid, CLAIMED, &variables, signals, Moment::after(PATIENCE))
+}

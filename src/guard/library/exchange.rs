@@ -1,0 +1,50 @@
+//! What this process has on one GPU, and its exchanges about that with every keeper above it.
+
+use alloc::vec::Vec;
+
+use super::keeper::Keeper;
+use super::wire::{Question, Reply, Request};
+
+pub struct Gpu {
+    pub uuid: [u8; 16],
+    pub allocated: u64,
+    keepers: Vec<Keeper>,
+}
+
+impl Gpu {
+    pub fn new(uuid: [u8; 16]) -> Self {
+        Self { uuid, allocated: 0, keepers: Keeper::all_for(uuid) }
+    }
+
+    /// Whether the keepers need not hear of it if the process comes to have `allocated`.
+    pub fn is_within_terms(&self, allocated: u64) -> bool {
+        self.keepers.iter().all(|keeper| (keeper.terms.least..=keeper.terms.most).contains(&allocated))
+    }
+
+    /// Returns what all of them agree to. `finish` must follow.
+    pub fn ask(&mut self, question: Question, bytes: u64) -> Reply {
+        let mut all = Reply::ANYTHING;
+        for keeper in &mut self.keepers {
+            let Some(reply) = keeper.ask(Request { question, allocated: self.allocated, bytes }) else { continue };
+            (all.free, all.total) = (all.free.min(reply.free), all.total.min(reply.total));
+            (all.held, all.is_yes) = (all.held.saturating_add(reply.held), reply.is_yes);
+            if !all.is_yes {
+                break;
+            }
+        }
+        all
+    }
+
+    /// Whether a call that lacked memory is worth making again. `finish` must follow.
+    pub fn release_more(&mut self, bytes: u64) -> bool {
+        let request = Request { question: Question::Short, allocated: self.allocated, bytes };
+        self.keepers.iter_mut().any(|keeper| keeper.release_more(request))
+    }
+
+    pub fn finish(&mut self) {
+        for keeper in self.keepers.iter_mut().filter(|keeper| keeper.is_in_exchange()) {
+            keeper.ask(Request { question: Question::Done, allocated: self.allocated, bytes: 0 });
+            keeper.hang_up();
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The guard's library, which runs inside a job. `build.rs` compiles it as a crate of its own.
+//!
+//! It has no runtime, thread, signal handler or lasting descriptor, and prints nothing. Whatever it does
+//! not understand, and whatever no keeper answers, it lets through.
+#![no_std]
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+extern crate alloc;
+
+mod attach;
+mod books;
+mod call;
+mod exchange;
+mod intercept;
+mod keeper;
+#[path = "../layouts.rs"]
+mod layouts;
+mod libc;
+mod lock;
+#[path = "../wire.rs"]
+mod wire;
+
+use core::ffi::{c_int, c_void};
+use core::ptr::null_mut;
+use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use self::attach::Entry;
+
+/// The `ioctl` that programs would get without this library.
+static NEXT: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+
+/// `dlsym` may not be called from a signal handler, and `ioctl` may.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn find_next() {
+        NEXT.store(libc::find_ioctl(libc::RTLD_NEXT), Relaxed);
+    }
+    find_next
+};
+
+/// CUDA calls this as it starts, in the library that `CUDA_INJECTION64_PATH` names.
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> c_int {
+    attach::to_libcuda(Entry::Injected);
+    1
+}
+
+/// Under `LD_PRELOAD`, every library calls this. It only waits for libcuda to show up, so NVML and
+/// `nvidia-smi` still tell the truth.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(file: c_int, request: u64, argument: *mut c_void) -> c_int {
+    if call::is_for_driver(request) {
+        attach::to_libcuda(Entry::Preloaded);
+    }
+    // SAFETY: the arguments are our caller's.
+    unsafe { libc::ioctl_through(NEXT.load(Relaxed), file, request, argument) }
+}

@@ -1,0 +1,138 @@
+//! What the library takes from the libc of the process that it is in. The constants are those of x86-64 and ARM64.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::ffi::{c_char, c_int, c_long, c_void};
+use core::ptr::null_mut;
+
+pub const RTLD_DEFAULT: *mut c_void = null_mut();
+pub const RTLD_NEXT: *mut c_void = usize::MAX as *mut c_void;
+pub const AF_UNIX: u16 = 1;
+/// `SOCK_SEQPACKET`, `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
+pub const SOCKET_KIND: c_int = 5 | 0o4000 | 0o2000000;
+pub const SOL_SOCKET: c_int = 1;
+pub const SO_PEERCRED: c_int = 17;
+pub const MSG_NOSIGNAL: c_int = 0x4000;
+pub const SHUT_RDWR: c_int = 2;
+pub const POLLIN: i16 = 1;
+pub const EINTR: c_int = 4;
+pub const EAGAIN: c_int = 11;
+pub const SIGKILL: c_int = 9;
+pub const SIGCONT: c_int = 18;
+pub const PROT_READ: c_int = 1;
+pub const PROT_WRITE: c_int = 2;
+pub const PTHREAD_CANCEL_DISABLE: c_int = 1;
+const CLOCK_MONOTONIC: c_int = 1;
+const SYS_IOCTL: c_long = if cfg!(target_arch = "x86_64") { 16 } else { 29 };
+
+#[repr(C)]
+pub struct PollFd {
+    pub file: c_int,
+    pub events: i16,
+    pub happened: i16,
+}
+
+#[repr(C)]
+pub struct Address {
+    pub family: u16,
+    pub name: [u8; 108],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Credentials {
+    pub pid: c_int,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+unsafe extern "C" {
+    pub safe fn getpid() -> c_int;
+    pub safe fn geteuid() -> u32;
+    pub safe fn getpagesize() -> c_int;
+    pub safe fn pthread_self() -> usize;
+    pub safe fn pthread_setcancelstate(state: c_int, earlier: &mut c_int) -> c_int;
+    pub safe fn usleep(microseconds: u32) -> c_int;
+    pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
+    pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    pub safe fn shutdown(file: c_int, how: c_int) -> c_int;
+    pub fn connect(file: c_int, address: &Address, length: u32) -> c_int;
+    pub fn getsockopt(file: c_int, level: c_int, name: c_int, value: &mut Credentials, length: &mut u32) -> c_int;
+    pub fn send(file: c_int, bytes: *const u8, length: usize, flags: c_int) -> isize;
+    pub fn recv(file: c_int, bytes: *mut u8, length: usize, flags: c_int) -> isize;
+    pub fn poll(files: &mut PollFd, count: u64, milliseconds: c_int) -> c_int;
+    pub fn close(file: c_int) -> c_int;
+    pub fn getenv(name: *const c_char) -> *const c_char;
+    pub fn mprotect(start: usize, length: usize, protection: c_int) -> c_int;
+    safe fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
+    safe fn __errno_location() -> *mut c_int;
+    safe fn abort() -> !;
+    fn syscall(number: c_long, ...) -> c_long;
+    fn dlsym(scope: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn malloc(size: usize) -> *mut u8;
+    fn free(block: *mut u8);
+}
+
+// Before glibc 2.34 it is in libdl, which a preloaded library may not count on.
+core::arch::global_asm!(".weak dlsym");
+
+/// Null if there is none.
+pub fn find_ioctl(scope: *mut c_void) -> *mut c_void {
+    type Lookup = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+    static DLSYM: Option<Lookup> = Some(dlsym);
+    // SAFETY: the read is volatile, or the compiler would take the function for present. The name is a C string.
+    unsafe { (&raw const DLSYM).read_volatile().map_or(null_mut(), |lookup| lookup(scope, c"ioctl".as_ptr())) }
+}
+
+/// Calls `function`, or the kernel if that is null.
+///
+/// # Safety
+/// `function` is an `ioctl`, and the arguments are fit for one.
+pub unsafe fn ioctl_through(function: *mut c_void, file: c_int, request: u64, argument: *mut c_void) -> c_int {
+    type Ioctl = unsafe extern "C" fn(c_int, u64, ...) -> c_int;
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        match core::mem::transmute::<*mut c_void, Option<Ioctl>>(function) {
+            Some(function) => function(file, request, argument),
+            None => syscall(SYS_IOCTL, file, request, argument) as c_int,
+        }
+    }
+}
+
+pub fn errno() -> c_int {
+    // SAFETY: every thread has one.
+    unsafe { *__errno_location() }
+}
+
+pub fn set_errno(value: c_int) {
+    // SAFETY: every thread has one.
+    unsafe { *__errno_location() = value }
+}
+
+pub fn microseconds() -> i64 {
+    let mut time = [0; 2];
+    clock_gettime(CLOCK_MONOTONIC, &mut time);
+    time[0] * 1_000_000 + time[1] / 1000
+}
+
+struct Malloc;
+
+// SAFETY: `malloc` aligns to 16 bytes, and nothing here needs more.
+unsafe impl GlobalAlloc for Malloc {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: any size may be asked for.
+        unsafe { malloc(layout.size()) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, _: Layout) {
+        // SAFETY: the block is from `alloc`.
+        unsafe { free(block) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Malloc = Malloc;
+
+#[panic_handler]
+fn on_panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    abort()
+}

@@ -1,0 +1,103 @@
+//! Holds what a job is not using of its promise, and passes it to and fro.
+//!
+//! Memory cannot go from one process to another without lying free for a moment, in which a program that knows
+//! nothing of gpurun may take it. So wherever the card has room, the taker allocates before the giver lets go.
+//! Where it has none, exactly what is needed changes hands, and a margin makes up for what is lost.
+
+use crate::keeper::held_memory::{ChunkSizes, HEADROOM, HeldMemory};
+use crate::units::Mib;
+
+/// Held beyond the promise, out of memory that is promised to nobody.
+pub const MARGIN: Mib = Mib::GIB;
+/// Never taken. The driver needs a little for page tables.
+const LEAST_FREE: Mib = Mib(16);
+/// What a process needs to get as far as being listed.
+const CONTEXT_START: Mib = Mib(256);
+/// So much of the margin may be held too many, rather than splitting a chunk.
+const TOLERANCE: Mib = Mib(64);
+
+pub struct Floor {
+    memory: HeldMemory,
+    amount: Mib,
+    pub margin: Mib,
+    /// What the job's use and the held memory have come to together. Up to that, whatever the job gives back is
+    /// taken. More is taken only from what lies free beyond `headroom`.
+    secured: Mib,
+    headroom: Mib,
+    has_made_room: bool,
+}
+
+impl Floor {
+    pub fn new(memory: HeldMemory, promise: Mib) -> Self {
+        Self {
+            // A whole card is held whatever was promised.
+            amount: promise.max(memory.amount),
+            margin: Mib::ZERO,
+            secured: memory.held(),
+            // A lender's memory must be taken over even where a neighbour has filled the rest.
+            headroom: if memory.amount < promise { memory.free().clamp(LEAST_FREE, HEADROOM) } else { HEADROOM },
+            has_made_room: false,
+            memory,
+        }
+    }
+
+    pub fn held(&self) -> Mib {
+        self.memory.held()
+    }
+
+    /// Before the job takes `amount`. Releases only what does not fit in `free`.
+    pub fn make_way(&mut self, amount: Mib, free: Mib) {
+        self.memory.release_at_least(amount - (free - LEAST_FREE));
+    }
+
+    /// After the driver has refused the job. `false` if there is nothing left.
+    pub fn release(&mut self, amount: Mib) -> bool {
+        let has_any = self.held() > Mib::ZERO;
+        self.memory.release_at_least(amount);
+        has_any
+    }
+
+    /// Before the job frees `amount`, after which it will use `used`. Takes what fits in `free`.
+    pub fn anticipate(&mut self, used: Mib, free: Mib) {
+        let target = self.target(used).min(self.held() + (free - LEAST_FREE));
+        while self.memory.grow_by(ChunkSizes::Few, target - self.held()).unwrap_or(false) {}
+    }
+
+    /// After the job has taken or freed memory. Does not ask the driver what is free, which takes time.
+    pub fn settle(&mut self, used: Mib) {
+        self.release_excess(used);
+        while self.memory.grow_by(ChunkSizes::Few, self.target(used) - self.held()).unwrap_or(false) {}
+    }
+
+    /// Between exchanges. Takes one chunk at most, and returns whether it did.
+    pub fn review(&mut self, used: Mib, free: Mib) -> bool {
+        let together = used + self.held();
+        self.secured = self.secured.max(together + (free - self.headroom)).min(together + (free - LEAST_FREE));
+        self.release_excess(used);
+        self.memory.grow_by(ChunkSizes::Graded, self.target(used) - self.held()).unwrap_or(false)
+    }
+
+    /// While none of the job's processes is here. The next may be one that the guard does not reach, which must
+    /// get as far as being listed. That is made good once only, or a greedy neighbour could draw out the floor.
+    pub fn leave_room_to_start(&mut self, free: Mib) {
+        if free < CONTEXT_START && !std::mem::replace(&mut self.has_made_room, true) {
+            self.secured = self.held() - (CONTEXT_START - free);
+        }
+    }
+
+    pub fn release_all(&mut self) {
+        self.memory.shrink(Mib::ZERO);
+    }
+
+    fn target(&self, used: Mib) -> Mib {
+        (self.amount + self.margin).min(self.secured) - used
+    }
+
+    fn release_excess(&mut self, used: Mib) {
+        let target = self.target(used);
+        self.memory.release_at_most(self.held() - target);
+        if self.held() > target + TOLERANCE.min(self.margin) {
+            self.memory.release_at_least(self.held() - target);
+        }
+    }
+}

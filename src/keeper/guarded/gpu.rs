@@ -1,0 +1,283 @@
+//! What a keeper decides for a guarded job on one GPU.
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::Duration;
+
+use super::floor::{Floor, MARGIN};
+use super::in_force::{InForce, Protections};
+use super::neighbours::{Lender, Neighbours};
+use super::unreached::{Sighting, Unreached};
+use super::usage::Usage;
+use crate::gpu::nvidia::nvml::Unit;
+use crate::guard::wire::{Question, Reply, Request};
+use crate::keeper::awaited_job::GpuReading;
+use crate::keeper::held_gpu::{ALERT, HeldGpu};
+use crate::keeper::protocol::GuardOrder;
+use crate::ledger::format::Share;
+use crate::units::{Mib, Moment};
+
+/// A process may take or free this much without asking, where memory is plentiful.
+const SLACK: Mib = Mib(32);
+/// It is plentiful while the card and the promise both have this much left.
+const PLENTY: Mib = Mib(512);
+/// The first and the most that is released for a call that does not say how much it needs.
+const UNKNOWN_NEED: (Mib, Mib) = (Mib(32), Mib(2048));
+/// How long a refused call is repeated while a lender has yet to let go.
+const LENDER_PATIENCE: Duration = Duration::from_secs(2);
+/// Between reviews while a floor's job is on the GPU. A process that the guard does not reach has about 100 ms.
+const WATCHFUL: Duration = Duration::from_millis(25);
+/// Between reviews where nothing is held, and between readings of the margin while no claim changes.
+const RELAXED: Duration = Duration::from_secs(1);
+
+pub enum Holding {
+    Nothing,
+    /// Any hold but `until-exit`.
+    UntilArrival(Box<HeldGpu>),
+    Floor(Floor),
+}
+
+/// What has happened so far in one exchange.
+#[derive(Default)]
+pub struct Exchange {
+    first: Option<Question>,
+    /// The card's, once the call has been made.
+    free: Mib,
+    released: Mib,
+    short_since: Option<Moment>,
+}
+
+pub struct GuardedGpu {
+    share: &'static Share,
+    position: usize,
+    is_capped: bool,
+    unit: &'static Unit,
+    pids_are_ours: bool,
+    holding: Holding,
+    lender: Option<Lender>,
+    /// The floor is not ours to hold for now.
+    defers_to_lender: bool,
+    usage: Usage,
+    unreached: Unreached,
+    sighting: Sighting,
+    neighbours: Neighbours,
+    next_margin: Moment,
+    in_force: &'static InForce,
+}
+
+impl GuardedGpu {
+    pub fn new(
+        order: &'static GuardOrder,
+        position: usize,
+        unit: &'static Unit,
+        pids_are_ours: bool,
+        ledger: &'static Path,
+        holding: Holding,
+        in_force: &'static InForce,
+    ) -> Self {
+        let share = &order.shares[position];
+        let neighbours = Neighbours::new(ledger, share);
+        let lender = neighbours.lender();
+        let before = GpuReading::of(unit, pids_are_ours, holding.held());
+        Self {
+            share,
+            position,
+            is_capped: order.is_capped,
+            unit,
+            pids_are_ours,
+            holding,
+            lender,
+            defers_to_lender: lender.is_some(),
+            usage: Usage::default(),
+            unreached: Unreached::new(order.claim, order.command, &before),
+            sighting: Sighting::None,
+            neighbours,
+            next_margin: Moment(0),
+            in_force,
+        }
+    }
+
+    pub fn exits(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.usage.exits()
+    }
+
+    pub fn answer(&mut self, pid: u32, request: Request, exchange: &mut Exchange) -> Reply {
+        let (allocated, amount) = (covering(request.allocated), covering(request.bytes));
+        let first = *exchange.first.get_or_insert(request.question);
+        let mut reply = Reply { least: request.allocated, most: request.allocated, ..Reply::ANYTHING };
+        match request.question {
+            Question::Take => {
+                let now = self.hear_from(pid, allocated);
+                exchange.free = now.free - amount;
+                reply.is_yes = self.may_take(amount, now.free);
+                if reply.is_yes {
+                    self.usage.allow(pid, allocated + amount);
+                    self.make_way(amount, now);
+                }
+            }
+            Question::Give => {
+                exchange.free = self.unit.memory().unwrap_or_default().free;
+                let used = self.usage.total() - amount;
+                self.own_floor().into_iter().for_each(|floor| floor.anticipate(used, exchange.free));
+            }
+            Question::Measure => {
+                exchange.free = if self.usage.has(pid) { self.hear_from(pid, allocated) } else { self.read() }.free;
+                reply.free = self.most_free().map_or(u64::MAX, Mib::bytes);
+                reply.total = if self.is_capped { self.share.mib.bytes() } else { u64::MAX };
+            }
+            Question::Short => reply.is_yes = self.release_more(amount, exchange),
+            Question::Done if first == Question::Measure && !self.usage.has(pid) => {}
+            Question::Done => {
+                let slack = self.finish(pid, allocated, first, exchange.free).bytes();
+                (reply.least, reply.most) =
+                    (request.allocated.saturating_sub(slack), request.allocated.saturating_add(slack));
+            }
+            Question::Blind => {
+                self.usage.forget(pid);
+                self.unreached.blind.insert(pid);
+                self.review(false);
+                return Reply::ANYTHING;
+            }
+        }
+        let awaited =
+            if self.defers_to_lender && self.lender != Some(Lender::Throughout) { self.left() } else { Mib::ZERO };
+        let held = self.holding.held() + if request.question == Question::Measure { awaited } else { Mib::ZERO };
+        Reply { held: held.bytes(), is_urgent: self.own_floor().is_some() && exchange.free < PLENTY, ..reply }
+    }
+
+    /// Looks at the GPU, and returns when to do so again. During an exchange it only releases.
+    pub fn review(&mut self, is_busy: bool) -> Duration {
+        let now = self.read();
+        self.usage.observe(&now.used);
+        let guarded = self.usage.pids();
+        self.sighting = self.unreached.observe(&now, &guarded, || self.neighbours.claims());
+        let possible = Protections { floor: self.sighting == Sighting::None, cap: self.sighting != Sighting::Certain };
+        self.in_force.report(self.position, possible);
+        self.follow_lender();
+        if let Holding::UntilArrival(gpu) = &mut self.holding {
+            return if gpu.is_done() { RELAXED } else { gpu.serve(now.with(&guarded)) };
+        }
+        let Holding::Floor(floor) = &mut self.holding else { return RELAXED };
+        if self.neighbours.have_changed() | self.next_margin.has_passed() {
+            let room = self.neighbours.room().filter(|_| !self.share.whole);
+            floor.margin = room.map_or(Mib::ZERO, |room| MARGIN.min(Mib(room.unpromised.0 / room.floors)));
+            self.next_margin = Moment::after(RELAXED);
+        }
+        if self.sighting != Sighting::None || self.defers_to_lender {
+            floor.release_all();
+        } else if !is_busy {
+            if guarded.is_empty() {
+                floor.leave_room_to_start(now.free);
+            }
+            if floor.review(self.usage.total(), now.free) {
+                return Duration::ZERO;
+            }
+        }
+        let is_changing_hands = self.defers_to_lender && self.lender != Some(Lender::Throughout);
+        if guarded.is_empty() || is_changing_hands { ALERT } else { WATCHFUL }
+    }
+
+    fn read(&self) -> GpuReading {
+        GpuReading::of(self.unit, self.pids_are_ours, self.holding.held())
+    }
+
+    /// What the job has yet to take of its promise.
+    fn left(&self) -> Mib {
+        self.share.mib - self.usage.total()
+    }
+
+    /// The floor, unless it is out of use for now.
+    fn own_floor(&mut self) -> Option<&mut Floor> {
+        match &mut self.holding {
+            Holding::Floor(floor) if self.sighting == Sighting::None && !self.defers_to_lender => Some(floor),
+            _ => None,
+        }
+    }
+
+    /// Brings the books up to date while `pid` holds still.
+    fn hear_from(&mut self, pid: u32, allocated: Mib) -> GpuReading {
+        let now = self.read();
+        self.usage.observe(&now.used);
+        self.usage.allow(pid, allocated);
+        self.usage.measure_overhead(pid, &now.used);
+        now
+    }
+
+    /// The most that the job may still take. `None` where only the driver limits it.
+    fn most_free(&mut self) -> Option<Mib> {
+        match (self.is_capped, self.share.whole) {
+            (true, _) => Some(self.left()),
+            (_, true) => None,
+            _ => Some(self.left() + self.neighbours.room()?.unpromised),
+        }
+    }
+
+    fn may_take(&mut self, amount: Mib, free: Mib) -> bool {
+        // What cannot succeed must not make us let go of everything.
+        let is_hopeless = self.own_floor().is_some_and(|floor| amount > free + floor.held());
+        !is_hopeless && (amount <= self.left() || self.most_free().is_none_or(|most| amount <= most))
+    }
+
+    fn make_way(&mut self, amount: Mib, now: GpuReading) {
+        match &mut self.holding {
+            Holding::Floor(floor) => floor.make_way(amount, now.free),
+            Holding::UntilArrival(gpu) if !gpu.is_done() => drop(gpu.serve(now.with(&self.usage.pids()))),
+            Holding::UntilArrival(_) | Holding::Nothing => {}
+        }
+    }
+
+    fn release_more(&mut self, amount: Mib, exchange: &mut Exchange) -> bool {
+        let since = *exchange.short_since.get_or_insert_with(Moment::now);
+        exchange.free = Mib::ZERO;
+        if self.defers_to_lender && self.lender != Some(Lender::Throughout) {
+            std::thread::sleep(Duration::from_millis(1));
+            return !(since + LENDER_PATIENCE).has_passed();
+        }
+        let Holding::Floor(floor) = &mut self.holding else { return false };
+        // It doubles, since the driver may need more than it has free, and a neighbour may be taking it too.
+        let missing = amount - self.unit.memory().unwrap_or_default().free;
+        let step = missing.max(exchange.released).max(UNKNOWN_NEED.0);
+        exchange.released = exchange.released + step;
+        (amount > Mib::ZERO || exchange.released <= UNKNOWN_NEED.1) && floor.release(step)
+    }
+
+    /// Returns how much the process may take or free without asking.
+    fn finish(&mut self, pid: u32, allocated: Mib, first: Question, free: Mib) -> Mib {
+        // Freed memory lies in the open, so there is no time to ask the driver.
+        match first {
+            Question::Give | Question::Measure => self.usage.allow(pid, allocated),
+            _ => drop(self.hear_from(pid, allocated)),
+        }
+        let slack = if free >= PLENTY && self.left() >= PLENTY { SLACK } else { Mib::ZERO };
+        self.usage.allow(pid, allocated + slack);
+        let used = self.usage.total();
+        self.own_floor().into_iter().for_each(|floor| floor.settle(used));
+        slack
+    }
+
+    fn follow_lender(&mut self) {
+        let has_come = self.usage.is_any_listed()
+            || self.sighting != Sighting::None
+            || (!self.pids_are_ours && !self.usage.pids().is_empty());
+        self.defers_to_lender = match self.lender {
+            None => false,
+            Some(Lender::Throughout) => true,
+            Some(Lender::WhileAbsent) if !has_come => true,
+            Some(_) => self.defers_to_lender && (!has_come || self.neighbours.is_lender_holding()),
+        };
+    }
+}
+
+impl Holding {
+    fn held(&self) -> Mib {
+        match self {
+            Self::Nothing => Mib::ZERO,
+            Self::UntilArrival(gpu) => gpu.memory.held(),
+            Self::Floor(floor) => floor.held(),
+        }
+    }
+}
+
+fn covering(bytes: u64) -> Mib {
+    Mib(bytes.div_ceil(1 << 20))
+}

@@ -1,0 +1,85 @@
+//! How much of one GPU a job's guarded processes use.
+//!
+//! The library knows at once what a process allocates, and the driver's list adds later what the kernel has
+//! allocated on its behalf.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use crate::sys::process::{Identity, pidfd};
+use crate::units::Mib;
+
+/// What a context takes from the card beyond what the driver lists for its process.
+const UNLISTED: Mib = Mib(8);
+
+struct Process {
+    identity: Identity,
+    exit: Option<OwnedFd>,
+    /// What it has allocated, or may allocate without asking.
+    allowed: Mib,
+    /// What the driver lists beyond what it has allocated.
+    overhead: Mib,
+    /// `None` if it has not been listed since it last spoke.
+    listed: Option<Mib>,
+    was_listed: bool,
+}
+
+#[derive(Default)]
+pub struct Usage(HashMap<u32, Process>);
+
+impl Usage {
+    pub fn total(&self) -> Mib {
+        self.0.values().map(|it| (it.allowed + it.overhead).max(it.listed.unwrap_or_default())).sum()
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.0.keys().copied().collect()
+    }
+
+    pub fn has(&self, pid: u32) -> bool {
+        self.0.contains_key(&pid)
+    }
+
+    pub fn is_any_listed(&self) -> bool {
+        self.0.values().any(|process| process.was_listed)
+    }
+
+    /// Each becomes readable when a process ends.
+    pub fn exits(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.0.values().filter_map(|process| process.exit.as_ref()).map(AsFd::as_fd)
+    }
+
+    /// Replaces what was known of the process's own allocations.
+    pub fn allow(&mut self, pid: u32, allowed: Mib) {
+        let process = self.0.entry(pid).or_insert_with(|| Process {
+            identity: Identity::of(pid),
+            exit: pidfd(pid).ok(),
+            allowed,
+            overhead: Mib::ZERO,
+            listed: None,
+            was_listed: false,
+        });
+        (process.allowed, process.listed) = (allowed, None);
+    }
+
+    /// For a process that waits for our answer, so that `listed` is of the same moment as its own books.
+    pub fn measure_overhead(&mut self, pid: u32, listed: &HashMap<u32, Mib>) {
+        if let Some(process) = self.0.get_mut(&pid) {
+            process.overhead = listed.get(&pid).map_or(Mib::ZERO, |&listed| listed + UNLISTED - process.allowed);
+        }
+    }
+
+    /// Forgets the processes that have ended, or have left the GPU as by an exec.
+    pub fn observe(&mut self, listed: &HashMap<u32, Mib>) {
+        self.0.retain(|pid, process| {
+            process.listed = listed.get(pid).map(|&listed| listed + UNLISTED);
+            let has_left = process.was_listed && process.listed.is_none();
+            process.was_listed = process.listed.is_some();
+            !has_left && process.identity.is_alive()
+        });
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.0.remove(&pid);
+    }
+}
