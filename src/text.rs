@@ -28,6 +28,18 @@ pub fn pad(text: &str, columns: usize) -> String {
     format!("{clipped}{}", " ".repeat(columns.saturating_sub(clipped.width())))
 }
 
+/// Lines of at most `columns`, broken at spaces. A longer word has a line to itself.
+pub fn wrap(text: &str, columns: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.width() + word.width() < columns) {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(word.to_owned()),
+        }
+    }
+    lines
+}
+
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

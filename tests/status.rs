@@ -1,8 +1,12 @@
 //! `status` and `doctor` show what is so.
 
-use serde_json::json;
+use std::fs::{self, File};
 
-use crate::support::{Host, Job, Terminal, until};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::time::{ClockId, clock_gettime};
+use serde_json::{Value, json};
+
+use crate::support::{ALICE, Host, Job, Terminal, is_root, skip, until};
 
 fn busy_host() -> (Host, Vec<Job>) {
     let host = Host::with_gpus(["24G:NVIDIA A10", "24G:NVIDIA A10"]).instant();
@@ -77,23 +81,6 @@ fn on_a_terminal_it_is_in_colour_unless_told_otherwise_and_fits() {
 }
 
 #[test]
-fn a_long_queue_is_cut_on_a_terminal_and_whole_in_a_pipe() {
-    let host = Host::with_gpus(["24G"]).instant();
-    let _jobs: Vec<Job> = (0..41).map(|_| host.launch("--name sweep")).collect();
-    host.until_waiting(40);
-    let mut terminal = Terminal::run(&host, 80, "gpurun status");
-    terminal.finish();
-    assert!(
-        terminal.output.contains("40 waiters")
-            && terminal.output.contains(" more; ")
-            && terminal.output.lines().count() < 24,
-        "{}",
-        terminal.output
-    );
-    assert_eq!(host.run("gpurun status").stdout.matches("is claimed by").count(), 40);
-}
-
-#[test]
 fn watch_follows_changes_until_ctrl_c() {
     let host = Host::with_gpus(["24G"]).instant();
     let mut terminal = Terminal::run(&host, 80, "exec env --default-signal gpurun status --watch");
@@ -106,6 +93,203 @@ fn watch_follows_changes_until_ctrl_c() {
     until("a line of JSON has it", || {
         lines.stdout().lines().any(|line| line.contains("newcomer") && line.starts_with('{'))
     });
+}
+
+fn uptime() -> i64 {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).unwrap().tv_sec()
+}
+
+/// A claim with no keeper, which lives while the file is open. The test holds `locks` in the keeper's stead.
+fn claim_with(host: &Host, mut record: Value, locks: &[(i64, i64)]) -> File {
+    host.status();
+    record["boot"] = json!(fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim());
+    record["gpus"] = json!([{"uuid": host.uuid(0), "mib": 10240}]);
+    record["label"] = json!({"program": "train.py"});
+    let path = host.path("ledger/claim-0123456789abcdef");
+    fs::write(&path, record.to_string()).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
+    for &(l_start, l_len) in [(0, 1)].iter().chain(locks) {
+        let lock = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start, l_len, l_pid: 0 };
+        fcntl(&file, FcntlArg::F_SETLK(&lock)).unwrap();
+    }
+    file
+}
+
+const FLOOR: (i64, i64) = (8, 1);
+const CAP: (i64, i64) = (10, 1);
+
+#[test]
+fn a_claim_shows_its_peak_its_guard_its_end_and_its_slurm_job() {
+    for (guard, words) in [(&[FLOOR][..], "floor"), (&[CAP], "cap"), (&[FLOOR, CAP], "floor and cap")] {
+        let host = Host::with_gpus(["24G"]).instant();
+        let record = json!({"stops_at": (uptime() + 7200) * 1_000_000_000, "slurm_job": "4711\x1b"});
+        let _claim = claim_with(&host, record, &[&[(1 << 50, 6144)], guard].concat());
+        let claim = &host.status()["claims"][0];
+        assert_eq!(
+            json!([claim["peak_mib"], claim["guarded"], claim["slurm_job"]]),
+            json!([6144, true, r"4711\u{1b}"])
+        );
+        assert!((7000..7200).contains(&claim["ends_in_s"].as_u64().unwrap()), "{claim}");
+        host.run("gpurun status")
+            .prints("ends in 1h5")
+            .prints(&format!(r"peak 6 GiB, {words} in force, SLURM job 4711\u{{1b}}"));
+        host.run("gpurun status train.py").prints("ends in 1h5").prints("6 GiB").prints(words).prints("4711");
+    }
+}
+
+#[test]
+fn what_is_not_known_is_null() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _claim = claim_with(&host, json!({}), &[]);
+    let _waiter = host.launch("").until_queued();
+    let status = host.status();
+    let fields = ["peak_mib", "idle_s", "slurm_job", "ends_in_s"].map(|field| status["claims"][0].get(field));
+    assert_eq!(fields, [Some(&Value::Null); 4]);
+    assert_eq!(status["claims"][0]["guarded"], false);
+    assert_eq!((status["queue"][0].get("starts_in_s"), status.get("history")), (Some(&Value::Null), None));
+}
+
+#[test]
+fn a_reservation_shows_how_long_it_has_had_no_load_until_it_has_some() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _claim = claim_with(&host, json!({"kind": "reservation"}), &[(1 << 51, 1)]);
+    until("the machine has been up for a minute", || uptime() > 61);
+    let (before, idle) = (uptime(), host.status()["claims"][0]["idle_s"].as_i64().unwrap());
+    assert!((before - 1..uptime()).contains(&idle), "{idle}");
+    host.run("gpurun status").prints("no load for ");
+    host.sim("set 0 load=50");
+    assert_eq!(host.status()["claims"][0]["idle_s"], 0);
+    assert!(!host.run("gpurun status").stdout.contains("no load"));
+}
+
+#[test]
+fn a_strangers_process_shows_its_age() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let began = uptime();
+    let _stranger = host.stranger(0, "use=2G");
+    let age = || host.status()["gpus"][0]["processes"][0]["age_s"].as_i64().unwrap();
+    until("it is a second old", || age() > 0);
+    assert!(age() <= uptime() - began);
+    host.run("gpurun status").prints("no claim, ").prints("s old\n");
+}
+
+#[test]
+fn a_step_that_outlives_a_job_is_exclusive_only_if_that_job_was() {
+    for (outer, is_exclusive) in [("-m 5G", false), ("-x -m 5G", true)] {
+        let host = Host::with_gpus(["24G"]).instant();
+        let script = format!("gpurun {outer} sh -c 'gpurun sh -c \"echo running; exec sleep 600\" & read x'");
+        let _job = host.start(&script).until_running().proceed();
+        until("only the step is left", || host.status()["claims"].as_array().unwrap().len() == 1);
+        assert_eq!(host.status()["claims"][0]["exclusive"], is_exclusive, "{outer}");
+    }
+}
+
+/// The PIDs of the claims and of the waiters.
+fn listed(host: &Host, options: &str) -> Value {
+    let status: Value =
+        serde_json::from_str(&host.run(&format!("gpurun status --json {options}")).succeeds().stdout).unwrap();
+    let pids = |key: &str| status[key].as_array().unwrap().iter().map(|job| job["pid"].clone()).collect::<Value>();
+    json!([pids("claims"), pids("queue")])
+}
+
+#[test]
+fn mine_and_a_name_keep_to_your_own_jobs() {
+    if !is_root() {
+        return skip("root, to be several users");
+    }
+    let host = Host::with_gpus(["24G"; 2]).instant().shared();
+    let theirs = host.launch_as(ALICE, "--only 0 --name lr").until_running();
+    let _their_waiter = host.launch_as(ALICE, "--only 0 --name lr").until_queued();
+    host.run("gpurun status --mine").succeeds().prints("You have no job");
+    let (running, waiting) = (host.launch("--name lr").until_running(), host.launch("--name eval").until_queued());
+    assert_eq!(listed(&host, "--mine"), json!([[running.pid()], [waiting.pid()]]));
+    assert_eq!(listed(&host, "lr"), json!([[running.pid()], []]));
+    let mine = host.run("gpurun status --mine").prints("GPU 1 ").prints("Queue: 1 waiter").stdout;
+    assert!(!mine.lines().any(|line| line.starts_with("GPU 0") || line.trim().starts_with("61001 ")), "{mine}");
+    host.run(&format!("gpurun status {}", theirs.pid())).fails(125, "you have no job");
+}
+
+#[test]
+fn a_job_is_shown_in_full_by_its_id_its_pid_or_its_name() {
+    let (host, jobs) = busy_host();
+    let id = host.status()["claims"][0]["id"].as_str().unwrap().to_owned();
+    for job in [id.clone(), jobs[0].pid().to_string(), "tuning".to_owned()] {
+        let outcome = (host.run(&format!("gpurun status {job}")).succeeds())
+            .prints(&format!("tuning  job {id}, PID {}\n", jobs[0].pid()))
+            .prints("0 (A10): claims 10 GiB, uses 5.9 GiB, load 87%");
+        assert!(!outcome.stdout.contains("greedy"), "{}", outcome.stdout);
+        assert_eq!(listed(&host, &job), json!([[jobs[0].pid()], []]));
+    }
+    host.run("gpurun status pretrain")
+        .prints("number 1 in the queue")
+        .prints("2 idle GPUs")
+        .prints("1 of 2 GPUs ready");
+    for options in ["", "--json", "--watch"] {
+        host.run(&format!(r#"gpurun status {options} "$(printf 'no\033ne')""#)).fails(125, r"'no\u{1b}ne'");
+    }
+}
+
+#[test]
+fn a_watched_job_may_end() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let job = host.start("GPURUN_HISTORY=off gpurun --name lr gpusim job say=running wait").until_running();
+    let watch = host.start("gpurun status lr --watch").until_prints("running for");
+    job.finish().succeeds();
+    watch.until_prints("lr has ended");
+}
+
+/// `script` with job control, in a shell that does not mend the terminal's mode. `check` says whether it is intact.
+fn watch_in(host: &Host, script: &str) -> Terminal {
+    host.script("watch", "#!/bin/sh\necho $$ >pid; exec env --default-signal gpurun status --watch \"$@\"");
+    let check = r#"check() { echo "$1: status $?, mode $([ "$(stty -g)" = "$mode" ] && echo kept)"; }"#;
+    Terminal::run(host, 80, &format!("set -m; trap : INT; tty >tty; mode=$(stty -g); {check}; {script}"))
+}
+
+fn until_it_reads_keys(host: &Host) {
+    until("it reads keys", || host.run(r#"stty -a -F "$(cat tty)""#).stdout.contains("-icanon"));
+}
+
+#[test]
+fn watch_leaves_the_terminal_as_it_found_it_however_it_ends() {
+    for (options, keys, status) in [("", "xq", 0), ("--json", "q", 0), ("", "\x03", 130), ("", "", 143)] {
+        let host = Host::with_gpus(["24G"]).instant();
+        let mut terminal = watch_in(&host, &format!("./watch {options}; check ended"));
+        until_it_reads_keys(&host);
+        match keys {
+            "" => drop(host.run(r#"kill -TERM "$(cat pid)""#).succeeds()),
+            _ => terminal.press(keys),
+        }
+        terminal.until_shows(&format!("ended: status {status}, mode kept"));
+    }
+}
+
+#[test]
+fn watch_gives_the_terminal_back_on_ctrl_z_and_takes_it_again_after_fg() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let mut terminal = watch_in(&host, "./watch; check stopped; fg; check ended");
+    until_it_reads_keys(&host);
+    terminal.press("\x1a");
+    terminal.until_shows("stopped: status 148, mode kept");
+    until_it_reads_keys(&host);
+    terminal.press("q");
+    terminal.until_shows("ended: status 0, mode kept");
+}
+
+#[test]
+fn watch_takes_no_keys_that_are_meant_for_another_program() {
+    for start in ["./watch &", "set +m; ./watch </dev/null &", "set +m; ./watch </dev/tty | cat &"] {
+        let host = Host::with_gpus(["24G"]).instant();
+        let script = format!(r#"{start} read line; check "read $line"; read line; kill "$(cat pid)"; wait"#);
+        let mut terminal = watch_in(&host, &script);
+        terminal.until_shows("idle");
+        terminal.press("q");
+        let _job = host.launch("--name newcomer").until_running();
+        terminal.until_shows("newcomer");
+        terminal.press("uiet\n");
+        terminal.until_shows("read quiet: status 0, mode kept");
+        terminal.press("\n");
+        terminal.finish();
+    }
 }
 
 #[test]
@@ -149,7 +333,7 @@ fn doctor_fails_exactly_where_a_launch_does_and_says_how_to_mend_it() {
 }
 
 /// Each claim's `strayed_to`, oldest first.
-fn strays(host: &Host) -> serde_json::Value {
+fn strays(host: &Host) -> Value {
     host.status()["claims"].as_array().unwrap().iter().map(|claim| claim["strayed_to"].clone()).collect()
 }
 

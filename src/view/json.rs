@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::overview::{GpuRow, Overview};
+use super::overview::{ClaimRow, GpuRow, Overview};
 use crate::gpu::Role;
-use crate::ledger::Claim;
 use crate::ledger::format::Label;
 use crate::text::escape;
 use crate::units::Mib;
@@ -19,13 +18,14 @@ pub fn render(overview: &Overview<'_>) -> Value {
             "waited_s": row.waited.as_secs(),
             "reason": row.reason,
             "suspended": row.waiter.is_suspended,
+            "starts_in_s": null,
         })
     });
     json!({
         "version": 1,
         "driver": overview.input.snapshot.driver,
         "gpus": overview.gpus.iter().map(gpu).collect::<Vec<Value>>(),
-        "claims": overview.claims.iter().map(|(each, user)| claim(each, user, overview)).collect::<Vec<Value>>(),
+        "claims": overview.claims.iter().map(|row| claim(row, overview)).collect::<Vec<Value>>(),
         "queue": queue.collect::<Vec<Value>>(),
     })
 }
@@ -47,6 +47,7 @@ fn gpu(row: &GpuRow<'_>) -> Value {
             "kind": match process.role { Role::Compute => "compute", Role::Graphics => "graphics", Role::MpsServer => "mps-server" },
             "claim": process.claim,
             "bare_context": process.is_bare_context,
+            "age_s": process.age.map(|age| age.as_secs()),
         })
     });
     json!({
@@ -66,25 +67,29 @@ fn gpu(row: &GpuRow<'_>) -> Value {
     })
 }
 
-fn claim(claim: &Claim, user: &str, overview: &Overview<'_>) -> Value {
-    let record = &claim.record;
-    let shares = || overview.gpus.iter().flat_map(|gpu| &gpu.shares).filter(|share| share.claim.id == claim.id);
+fn claim(row: &ClaimRow<'_>, overview: &Overview<'_>) -> Value {
+    let (claim, record) = (row.claim, &row.claim.record);
+    let shares = || overview.shares_of(claim.id).map(|(_, share)| share);
     json!({
         "id": claim.id,
         "pid": claim.pid,
-        "user": user,
+        "user": row.user,
         "name": name(&record.label),
         "kind": record.kind,
         "gpus": record.gpus.iter().map(|share| escape(&share.uuid.0, 96)).collect::<Vec<String>>(),
         "memory_mib": record.gpus.iter().map(|share| share.mib).min(),
-        "exclusive": record.gpus.iter().all(|share| share.whole),
+        "exclusive": record.gpus.iter().all(|share| share.whole) && shares().all(|share| share.whole),
         "parent": record.gpus.iter().find_map(|share| share.parent),
         "used_mib": shares().map(|share| share.used).max(),
         "held_mib": shares().map(|share| share.held).max(),
         "over_promise": shares().any(|share| share.is_over()),
         "strayed_to": overview.strayed_to(claim.id).map(|gpu| &gpu.uuid).collect::<Vec<_>>(),
-        "age_s": (overview.input.now - record.granted).as_secs(),
-        "ends_in_s": record.until.map(|until| (until - overview.input.now).as_secs()),
+        "age_s": row.age.as_secs(),
+        "ends_in_s": row.ends_in.map(|left| left.as_secs()),
         "keep_warm": record.keep_warm,
+        "peak_mib": row.report.peak,
+        "idle_s": row.without_load.map(|span| span.as_secs()),
+        "guarded": row.report.has_floor || row.report.has_cap,
+        "slurm_job": row.slurm_job,
     })
 }

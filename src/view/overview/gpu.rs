@@ -1,30 +1,31 @@
-//! The machine as `status` shows it, before it is laid out as a table or as JSON.
+//! One GPU, with the claims and processes that are on it.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use super::names::Names;
-use super::reason::{Explainer, UNSEEN};
-use crate::error::Result;
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::claim::ClaimRow;
 use crate::gpu::{Gpu, Process, Role};
 use crate::grant::Id;
+use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
-use crate::ledger::{Claim, Waiter};
 use crate::policy::card::Card;
-use crate::policy::order::Order;
-use crate::policy::{self, Extent, PolicyInput, Verdict, fit};
-use crate::sys::process;
+use crate::policy::{PolicyInput, fit};
+use crate::sys::process::{self, Identity};
 use crate::text::escape;
-use crate::units::Mib;
+use crate::units::{Mib, Moment};
+use crate::view::names::Names;
 
 /// A context alone takes 250 to 600 MiB, by card and CUDA version.
 const BARE_CONTEXT: Mib = Mib(640);
 
 pub struct ProcessRow {
     pub pid: u32,
+    pub uid: Option<u32>,
     pub user: Option<String>,
     pub name: Option<String>,
     pub used: Option<Mib>,
+    pub age: Option<Duration>,
     pub role: Role,
     pub claim: Option<Id>,
     pub is_bare_context: bool,
@@ -32,20 +33,33 @@ pub struct ProcessRow {
     pub strayed_from: Vec<Id>,
 }
 
+impl ProcessRow {
+    /// It computes, and gpurun knows of no job that it belongs to.
+    pub fn is_stranger(&self) -> bool {
+        self.role == Role::Compute && self.claim.is_none() && self.strayed_from.is_empty()
+    }
+}
+
 pub struct ShareRow<'a> {
-    pub claim: &'a Claim,
-    pub user: String,
+    pub of: ClaimRow<'a>,
     pub promise: Mib,
     pub whole: bool,
     /// By its own processes and by those of claims that draw on it.
     pub used: Mib,
     pub held: Mib,
     pub is_drawn_from_another: bool,
+    /// Drawn from a job, and not from a reservation.
+    pub is_step: bool,
 }
 
 impl ShareRow<'_> {
     pub fn is_over(&self) -> bool {
-        self.used > self.promise && !self.whole && self.claim.record.kind != ClaimKind::Reservation
+        self.used > self.promise && !self.whole && self.of.claim.record.kind != ClaimKind::Reservation
+    }
+
+    /// What it keeps from others. A share that is drawn from another is part of that one.
+    pub fn taken(&self) -> Mib {
+        if self.is_drawn_from_another { Mib::ZERO } else { self.promise.max(self.used) }
     }
 }
 
@@ -59,63 +73,6 @@ pub struct GpuRow<'a> {
     pub is_idle: bool,
     pub processes: Vec<ProcessRow>,
     pub shares: Vec<ShareRow<'a>>,
-}
-
-pub struct WaiterRow {
-    pub waiter: Waiter,
-    pub user: String,
-    pub waited: Duration,
-    pub reason: String,
-}
-
-pub struct Overview<'a> {
-    pub input: &'a PolicyInput<'a>,
-    pub gpus: Vec<GpuRow<'a>>,
-    /// With their users' names.
-    pub claims: Vec<(&'a Claim, String)>,
-    /// In order of turns, the suspended last.
-    pub queue: Vec<WaiterRow>,
-}
-
-impl<'a> Overview<'a> {
-    pub fn new(input: &'a PolicyInput<'a>, mut waiters: Vec<Waiter>, names: &Names<'_>) -> Result<Self> {
-        let plan = policy::plan(*input, None, Extent::Everyone)?;
-        let by_id: HashMap<Id, &Verdict> = plan.verdicts.iter().map(|verdict| (verdict.id(), verdict)).collect();
-        let blocked = plan.verdicts.iter().filter(|verdict| !verdict.takes_turn());
-        let by_line: HashMap<_, &Verdict> = blocked.map(|verdict| (verdict.waiter.ticket.line(), verdict)).collect();
-        let rotation = Order::new(*input, None).rotation()?;
-        let places: HashMap<Id, usize> =
-            rotation.iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
-        waiters
-            .sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied().unwrap_or(usize::MAX)));
-        let row = |waiter: Waiter| {
-            let reason = match by_id.get(&waiter.ticket.id).or_else(|| by_line.get(&waiter.ticket.line())) {
-                _ if waiter.is_suspended => "suspended, or stuck in the driver; others go first meanwhile".to_owned(),
-                _ if waiter.record.request.is_none() => "asked for by a later version of gpurun".to_owned(),
-                Some(verdict) => Explainer { input, plan: &plan, names }.message(verdict).text,
-                None => UNSEEN.to_owned(),
-            };
-            WaiterRow {
-                user: names.user(waiter.ticket.user),
-                waited: input.now - waiter.ticket.arrived,
-                reason,
-                waiter,
-            }
-        };
-        Ok(Self {
-            input,
-            gpus: Card::all(input).iter().map(|card| gpu_row(card, input, names)).collect(),
-            claims: input.entries.claims.iter().map(|claim| (claim, names.user(claim.user))).collect(),
-            queue: waiters.into_iter().map(row).collect(),
-        })
-    }
-
-    /// The GPUs outside a claim that its job is on.
-    pub fn strayed_to(&self, claim: Id) -> impl Iterator<Item = &'a Gpu> {
-        let has_stray =
-            move |row: &&GpuRow<'_>| row.processes.iter().any(|process| process.strayed_from.contains(&claim));
-        self.gpus.iter().filter(has_stray).map(|row| row.gpu)
-    }
 }
 
 fn strayed_from(process: &Process, gpu: &Gpu, input: &PolicyInput<'_>) -> Vec<Id> {
@@ -135,15 +92,18 @@ fn strayed_from(process: &Process, gpu: &Gpu, input: &PolicyInput<'_>) -> Vec<Id
         .collect()
 }
 
-fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> GpuRow<'a> {
+pub fn row<'a>(card: &Card<'a>, rows: &[ClaimRow<'a>], input: &PolicyInput<'a>, names: &Names<'_>) -> GpuRow<'a> {
     let gpu = card.gpu;
     let processes = gpu.listed().iter().zip(&card.attributed).map(|(listed, &claim)| {
         let pid = Some(listed.pid).filter(|_| input.snapshot.pids_are_ours);
+        let uid = pid.and_then(process::owner).map(|owner| owner.uid);
         ProcessRow {
             pid: listed.pid,
-            user: pid.and_then(process::owner).map(|owner| names.user(owner.uid)),
+            uid,
+            user: uid.map(|uid| names.user(uid)),
             name: pid.and_then(process::name).map(|name| escape(&name, 32)),
             used: listed.used,
+            age: pid.and_then(started).map(|started| input.now - started),
             role: listed.role,
             claim,
             is_bare_context: listed.role == Role::Compute && listed.used.is_some_and(|used| used <= BARE_CONTEXT),
@@ -155,8 +115,7 @@ fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> G
         |on_card: usize, outer: usize| std::iter::successors(Some(on_card), |&t| card.parent(t)).any(|t| t == outer);
     let shares = claims.iter().enumerate().filter_map(|(position, on_card)| {
         Some(ShareRow {
-            claim: input.entries.claim(on_card.id)?,
-            user: names.user(on_card.user),
+            of: rows.iter().find(|row| row.claim.id == on_card.id)?.clone(),
             promise: on_card.promise,
             whole: on_card.whole,
             used: (position..claims.len())
@@ -165,6 +124,7 @@ fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> G
                 .sum(),
             held: on_card.held,
             is_drawn_from_another: card.parent(position).is_some(),
+            is_step: card.is_nested(position),
         })
     });
     let in_processes: Mib = gpu.listed().iter().filter_map(|listed| listed.used).sum();
@@ -179,4 +139,9 @@ fn gpu_row<'a>(card: &Card<'a>, input: &PolicyInput<'a>, names: &Names<'_>) -> G
         processes: processes.collect(),
         shares: shares.collect(),
     }
+}
+
+fn started(pid: u32) -> Option<Moment> {
+    let ticks_a_second = u64::try_from(sysconf(SysconfVar::CLK_TCK).ok()??).ok()?;
+    Some(Moment(0) + Duration::from_millis((Identity::of(pid).started? * 1000).checked_div(ticks_a_second)?))
 }

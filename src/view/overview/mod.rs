@@ -1,0 +1,122 @@
+//! The machine as `status` shows it, before it is laid out as a table or as JSON.
+
+mod claim;
+mod gpu;
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+pub use self::claim::ClaimRow;
+pub use self::gpu::{GpuRow, ProcessRow, ShareRow};
+use super::names::Names;
+use super::reason::{Explainer, UNSEEN};
+use crate::error::Result;
+use crate::gpu::Gpu;
+use crate::grant::Id;
+use crate::ledger::format::Label;
+use crate::ledger::{Ledger, Waiter};
+use crate::policy::card::Card;
+use crate::policy::order::Order;
+use crate::policy::{self, Extent, PolicyInput, Verdict};
+use crate::text::escape;
+
+pub struct WaiterRow {
+    pub waiter: Waiter,
+    pub user: String,
+    pub name: String,
+    /// In the whole queue, from 1.
+    pub place: usize,
+    pub waited: Duration,
+    pub reason: String,
+}
+
+pub struct Overview<'a> {
+    pub input: &'a PolicyInput<'a>,
+    pub gpus: Vec<GpuRow<'a>>,
+    pub claims: Vec<ClaimRow<'a>>,
+    /// In order of turns, the suspended last.
+    pub queue: Vec<WaiterRow>,
+}
+
+impl<'a> Overview<'a> {
+    pub fn new(
+        input: &'a PolicyInput<'a>,
+        ledger: &Ledger,
+        mut waiters: Vec<Waiter>,
+        names: &Names<'_>,
+    ) -> Result<Self> {
+        let plan = policy::plan(*input, None, Extent::Everyone)?;
+        let by_id: HashMap<Id, &Verdict> = plan.verdicts.iter().map(|verdict| (verdict.id(), verdict)).collect();
+        let blocked = plan.verdicts.iter().filter(|verdict| !verdict.takes_turn());
+        let by_line: HashMap<_, &Verdict> = blocked.map(|verdict| (verdict.waiter.ticket.line(), verdict)).collect();
+        let rotation = Order::new(*input, None).rotation()?;
+        let places: HashMap<Id, usize> =
+            rotation.iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
+        waiters
+            .sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied().unwrap_or(usize::MAX)));
+        let row = |(waiter, place): (Waiter, usize)| {
+            let reason = match by_id.get(&waiter.ticket.id).or_else(|| by_line.get(&waiter.ticket.line())) {
+                _ if waiter.is_suspended => "suspended, or stuck in the driver; others go first meanwhile".to_owned(),
+                _ if waiter.record.request.is_none() => "asked for by a later version of gpurun".to_owned(),
+                Some(verdict) => Explainer { input, plan: &plan, names }.message(verdict).text,
+                None => UNSEEN.to_owned(),
+            };
+            WaiterRow {
+                user: names.user(waiter.ticket.user),
+                name: escape(waiter.record.label.text(), 64),
+                place,
+                waited: input.now - waiter.ticket.arrived,
+                reason,
+                waiter,
+            }
+        };
+        let claims: Vec<ClaimRow<'a>> = (input.entries.claims.iter())
+            .map(|claim| ClaimRow::new(claim, ledger.keeper_report(claim.id), input, names))
+            .collect();
+        Ok(Self {
+            input,
+            gpus: Card::all(input).iter().map(|card| gpu::row(card, &claims, input, names)).collect(),
+            claims,
+            queue: waiters.into_iter().zip(1..).map(row).collect(),
+        })
+    }
+
+    /// Keeps the claims and waiters of `user` that are wanted, going by their id, PID and label.
+    pub fn keep_jobs(&mut self, user: u32, is_wanted: impl Fn(Id, Option<u32>, &Label) -> bool) {
+        self.claims
+            .retain(|ClaimRow { claim, .. }| claim.user == user && is_wanted(claim.id, claim.pid, &claim.record.label));
+        self.queue.retain(|WaiterRow { waiter, .. }| {
+            waiter.ticket.user == user && is_wanted(waiter.ticket.id, waiter.pid, &waiter.record.label)
+        });
+    }
+
+    /// Keeps only what the remaining claims have on the GPUs, and the processes of `user`.
+    pub fn keep_their_gpus(&mut self, user: Option<u32>) {
+        let kept: HashSet<Id> = self.claims.iter().map(|row| row.claim.id).collect();
+        self.gpus.retain_mut(|row| {
+            row.shares.retain(|share| kept.contains(&share.of.claim.id));
+            row.processes.retain(|process| {
+                process.claim.iter().chain(&process.strayed_from).any(|claim| kept.contains(claim))
+                    || (process.claim.is_none() && user.is_some() && process.uid == user)
+            });
+            !(row.shares.is_empty() && row.processes.is_empty())
+        });
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !(self.claims.is_empty() && self.queue.is_empty())
+    }
+
+    /// A claim's part of each GPU that can be seen from here.
+    pub fn shares_of(&self, claim: Id) -> impl Iterator<Item = (&GpuRow<'a>, &ShareRow<'a>)> {
+        let all = self.gpus.iter().flat_map(|row| row.shares.iter().map(move |share| (row, share)));
+        all.filter(move |(_, share)| share.of.claim.id == claim)
+    }
+
+    /// The GPUs outside a claim that its job is on.
+    pub fn strayed_to(&self, claim: Id) -> impl Iterator<Item = &'a Gpu> {
+        let has_stray =
+            move |row: &&GpuRow<'_>| row.processes.iter().any(|process| process.strayed_from.contains(&claim));
+        self.gpus.iter().filter(has_stray).map(|row| row.gpu)
+    }
+}

@@ -1,0 +1,75 @@
+//! Phrases that read the same in every form.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::gpu::Gpu;
+use crate::ledger::format::ClaimKind;
+use crate::text::escape;
+use crate::units::format_duration;
+use crate::view::overview::{ClaimRow, GpuRow, ProcessRow, ShareRow};
+
+pub const AWAITS_PROCESSES: &str = "waits for what its command left running";
+
+/// Any job may pause for less, to start up or to save a checkpoint.
+const NOTABLE_PAUSE: Duration = Duration::from_secs(60);
+
+pub fn age(span: Duration) -> String {
+    format_duration(Duration::from_secs(span.as_secs()))
+}
+
+/// `GPU 1`, or `GPUs 1, 2`; `None` for none.
+pub fn listing<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Option<String> {
+    match &gpus.map(Gpu::label).collect_vec()[..] {
+        [] => None,
+        [one] => Some(format!("GPU {one}")),
+        several => Some(format!("GPUs {}", several.join(", "))),
+    }
+}
+
+/// What comes before the first digit, which texts that differ only in a number have in common.
+pub fn stem(text: &str) -> &str {
+    text.find(|c: char| c.is_ascii_digit()).map_or(text, |digit| &text[..digit])
+}
+
+pub fn model(row: &GpuRow<'_>) -> String {
+    row.gpu.name.as_deref().map_or("?".to_owned(), |name| escape(name.trim_start_matches("NVIDIA "), 60))
+}
+
+pub fn promise(share: &ShareRow<'_>) -> String {
+    let verb = match share.of.claim.record.kind {
+        _ if share.is_over() => "over its claim of",
+        ClaimKind::Reservation => "holds",
+        ClaimKind::Gathering => "has gathered",
+        ClaimKind::Pick => "picked",
+        ClaimKind::Job if share.is_drawn_from_another => "draws",
+        ClaimKind::Job => "claims",
+    };
+    if share.whole { format!("{verb} the whole GPU") } else { format!("{verb} {}", share.promise) }
+}
+
+pub fn end(row: &ClaimRow<'_>) -> Option<String> {
+    row.ends_in.map(|left| if left.is_zero() { "out of time".to_owned() } else { format!("ends in {}", age(left)) })
+}
+
+pub fn peak(row: &ClaimRow<'_>) -> Option<String> {
+    row.report.peak.map(|peak| format!("peak {peak}"))
+}
+
+pub fn without_load(row: &ClaimRow<'_>) -> Option<String> {
+    row.without_load.filter(|&span| span >= NOTABLE_PAUSE).map(|span| format!("no load for {}", age(span)))
+}
+
+pub fn guard(row: &ClaimRow<'_>) -> Option<String> {
+    let parts = [row.report.has_floor.then_some("floor"), row.report.has_cap.then_some("cap")];
+    parts.iter().any(Option::is_some).then(|| format!("{} in force", parts.iter().flatten().join(" and ")))
+}
+
+pub fn slurm_job(row: &ClaimRow<'_>) -> Option<String> {
+    row.slurm_job.as_ref().map(|job| format!("SLURM job {job}"))
+}
+
+pub fn old(process: &ProcessRow) -> Option<String> {
+    process.age.map(|span| format!("{} old", age(span)))
+}
