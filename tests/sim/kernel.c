@@ -82,20 +82,26 @@ static int serve(unsigned long request, void *argument) {
     return 0;
 }
 
-/* Stands between libc and whatever wraps ioctl, in a program that is linked with this library. */
-__attribute__((visibility("default"))) int ioctl(int file, unsigned long request, void *argument) {
+static int own_ioctl(int file, unsigned long request, void *argument) {
     return file == control_file ? serve(request, argument) : syscall(SYS_ioctl, file, request, argument);
 }
 
-static void call(int number, size_t size, void *argument) {
+/* Stands between libc and whatever wraps ioctl, in a program that is linked with this library. */
+__attribute__((visibility("default"), alias("own_ioctl"))) int ioctl(int, unsigned long, void *);
+
+/* A program that opens this library later has libc's function come first, so there we call through this import. */
+static int (*volatile late_ioctl)(int, unsigned long, void *) = ioctl;
+static int is_late;
+
+static int call(int number, size_t size, void *argument) {
     unsigned long request = _IOC(_IOC_READ | _IOC_WRITE, 'F', number, size);
-    /* Where this library was opened later, libc's function comes first. */
-    if (ioctl(control_file, request, argument)) serve(request, argument);
+    return is_late ? late_ioctl(control_file, request, argument) : ioctl(control_file, request, argument);
 }
 
 void kernel_open(void) {
     control_file = open("/dev/null", O_RDWR | O_CLOEXEC);
-    call(VERSION, 72, (char[72]){0});
+    is_late = call(VERSION, 72, (char[72]){0});
+    if (is_late) late_ioctl = own_ioctl;
 }
 
 static uint32_t create(int gpu, uint32_t class, void *details) {

@@ -14,6 +14,8 @@ const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 /// The tags of each table of relocations, and of its size: `DT_JMPREL` and `DT_RELA`.
 const RELOCATIONS: [(usize, usize); 2] = [(23, 2), (7, 8)];
+/// The kind of a `JUMP_SLOT` relocation.
+const LAZY: u32 = if cfg!(target_arch = "x86_64") { 7 } else { 1026 };
 const SYMBOL_SIZE: usize = 24;
 
 static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
@@ -68,7 +70,7 @@ struct Search {
 pub fn to_libcuda(entry: Entry) {
     extern "C" fn visit(image: &Image, _: usize, search: &mut Search) -> c_int {
         if image.is_libcuda() {
-            image.ioctl_imports().for_each(|slot| image.repoint(slot, search));
+            image.ioctl_imports().for_each(|import| image.repoint(import, search));
         }
         0
     }
@@ -110,7 +112,7 @@ impl Image {
         [value, value.wrapping_add(self.base)].into_iter().find(|&address| self.contains(address))
     }
 
-    fn ioctl_imports(&self) -> impl Iterator<Item = usize> {
+    fn ioctl_imports(&self) -> impl Iterator<Item = &Relocation> {
         let tables = self.table(DT_SYMTAB).zip(self.table(DT_STRTAB));
         let relocations = RELOCATIONS.into_iter().filter_map(|(start, size)| {
             let count = self.dynamic(size)? / size_of::<Relocation>();
@@ -127,14 +129,17 @@ impl Image {
                 name == c"ioctl"
             })
         };
-        relocations.flatten().filter(is_ioctl).map(|relocation| self.base + relocation.offset)
+        relocations.flatten().filter(is_ioctl)
     }
 
-    fn repoint(&self, address: usize, search: &Search) {
+    fn repoint(&self, relocation: &Relocation, search: &Search) {
+        let address = self.base + relocation.offset;
         // SAFETY: a relocation's target is an aligned pointer in the image.
         let slot = unsafe { AtomicPtr::<c_void>::from_ptr(address as *mut _) };
         let (earlier, ours) = (slot.load(SeqCst), intercept::ioctl as *mut c_void);
-        let is_bound = !self.contains(earlier as usize) && !self.contains((earlier as usize).wrapping_add(self.base));
+        // Until its first use, a lazy import leads into the image itself. Any other is null until it is bound.
+        let leads_inside = self.contains(earlier as usize) || self.contains((earlier as usize).wrapping_add(self.base));
+        let is_bound = if relocation.kind == LAZY { !leads_inside } else { !earlier.is_null() };
         if earlier == ours || (!is_bound && search.entry == Entry::Preloaded) {
             return;
         }
