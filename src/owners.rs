@@ -20,14 +20,17 @@ pub fn find(snapshot: &Snapshot, claims: &[Claim]) -> Owners {
 
 /// `claims` are oldest first.
 pub fn of(pid: u32, claims: &[Claim]) -> Vec<Id> {
-    // A nested gpurun that was exec'd shares its parent's PID, and is the younger claim.
-    let held_by =
-        |ancestor: u32| claims.iter().rev().filter(move |claim| claim.pid == Some(ancestor)).map(|claim| claim.id);
-    let by_descent: Vec<Id> = lineage(pid).flat_map(held_by).collect();
+    let by_descent: Vec<Id> = held_by_ancestors(pid, claims).map(|claim| claim.id).collect();
     if !by_descent.is_empty() {
         return by_descent;
     }
     // A descendant that has daemonised, or a process started after `pick --export`.
     let named = started_with(pid, CLAIM).and_then(|id| id.parse().ok());
     named.into_iter().filter(|&id| claims.iter().any(|claim| claim.id == id)).collect()
+}
+
+/// Those of `claims`, which are oldest first, that last as long as `pid` or one of its ancestors. Innermost first.
+pub fn held_by_ancestors(pid: u32, claims: &[Claim]) -> impl Iterator<Item = &Claim> {
+    // A nested gpurun that was exec'd shares its parent's PID, and is the younger claim.
+    lineage(pid).flat_map(|ancestor| claims.iter().rev().filter(move |claim| claim.pid == Some(ancestor)))
 }

@@ -193,6 +193,34 @@ pub struct OwnRules {
     pub quota: Option<u32>,
 }
 
+/// On how many GPUs a user's jobs may be, and who says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quota {
+    Own(u32),
+    Machine(u32),
+}
+
+impl Quota {
+    /// An option may only lower the machine's.
+    pub fn lower(own: Option<u32>, machine: Option<u32>) -> Option<Self> {
+        machine.map(Self::Machine).into_iter().chain(own.map(Self::Own)).min_by_key(|quota| quota.gpus())
+    }
+
+    pub fn gpus(self) -> usize {
+        let (Self::Own(gpus) | Self::Machine(gpus)) = self;
+        gpus as usize
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own(gpus) => write!(f, "--quota {gpus}"),
+            Self::Machine(gpus) => write!(f, "this machine's quota of {gpus}"),
+        }
+    }
+}
+
 /// What a user types for a job: its id or PID, or a name that several may have.
 #[derive(Clone, Debug)]
 pub struct JobName(pub String);

@@ -37,7 +37,7 @@ fn under_nohup_a_hang_up_does_not_end_the_wait() {
 fn giving_up_is_status_124_with_the_reason() {
     let host = Host::with_gpus(["24G"]).instant();
     let owner = host.launch("--name resnet").until_running();
-    let reason = format!("'s resnet (PID {})", owner.pid());
+    let reason = format!("your resnet (PID {})", owner.pid());
     host.run("gpurun -q -t 2 echo ran").fails(124, "gpurun: gave up after 2s: GPU 0 is claimed by ").says(&reason);
     for option in ["--no-wait", "-t 0", "-t 1h --no-wait"] {
         assert_eq!(

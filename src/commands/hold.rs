@@ -10,6 +10,7 @@ use crate::ledger::format::ClaimKind;
 use crate::request::{Count, WaitOptions};
 use crate::sys::channel::Ending;
 use crate::sys::signals::Signals;
+use crate::text::escape;
 use crate::units::Moment;
 use crate::view::reporter::Reporter;
 use crate::wait::{self, ClaimSpec, Granted};
@@ -23,6 +24,9 @@ pub struct Hold {
 
 impl Hold {
     pub fn run(mut self) -> Result<()> {
+        if self.for_job.as_deref() == Some("") {
+            return Err(Error::failed("--for-job needs a name").hint("give the job's --name, or else its program"));
+        }
         let takes_each = self.options.request.count == Count::All;
         self.options.request.reserve = true;
         self.options.request.gather = self.options.request.count.is_several() && !takes_each;
@@ -34,6 +38,7 @@ impl Hold {
         let mut spec = ClaimSpec {
             span: Some(self.span),
             keep_warm: self.keep_warm,
+            for_job: self.for_job.as_deref(),
             ..ClaimSpec::new(&self.options, ClaimKind::Reservation, "hold")
         };
         let mut held: Vec<Granted> = Vec::new();
@@ -57,7 +62,8 @@ impl Hold {
             if let Some(keeper) = &mut granted.keeper {
                 keeper.guard(purpose, &signals)?.map_or(Ok(()), keeper_ended)?;
             }
-            reporter.say(&granted.describe("holding"));
+            let purpose = self.for_job.as_ref().map(|name| format!(", only for jobs named {}", escape(name, 60)));
+            reporter.say(&(granted.describe("holding") + &purpose.unwrap_or_default()));
             let has_all = granted.record.gpus.len() == granted.usable;
             held.push(granted);
             if has_all || !takes_each {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use super::folder::{Entry, Folder};
-use super::format::{ClaimKind, ClaimRecord, Share, claim_file, claim_id};
+use super::format::{ClaimKind, ClaimRecord, Label, Share, claim_file, claim_id};
 use super::keeper_locks::{self, AWAITS_PROCESSES, KeeperState, PROOF_OF_LIFE, UNDECIDED};
 use super::owned::DRAFT;
 use crate::error::Result;
@@ -37,6 +37,11 @@ impl Claim {
     pub fn share_of(&self, gpu: &Uuid) -> Option<(&Share, KeeperState)> {
         let position = self.record.gpus.iter().position(|share| share.uuid == *gpu)?;
         Some((&self.record.gpus[position], self.kept.get(position).copied().unwrap_or_default()))
+    }
+
+    /// Whether this is a reservation of `user`'s on which that user's job of this label may not draw.
+    pub fn is_for_another_job(&self, user: u32, label: &Label) -> bool {
+        self.user == user && self.record.for_job.as_ref().is_some_and(|name| name != label.text())
     }
 }
 

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::grant::{Id, Uuid, hex};
-use crate::request::{HoldMode, Request};
+use crate::request::{HoldMode, OwnRules, Quota, Request};
 use crate::sys::process::Identity;
 use crate::units::{Mib, Moment};
 
@@ -57,8 +57,12 @@ pub struct Label {
 
 impl Label {
     pub fn new(program: &str, name: Option<&str>) -> Self {
-        let bounded = |text: &str| text.chars().take(200).collect();
-        Self { program: bounded(program), name: name.map(bounded) }
+        Self { program: Self::bounded(program), name: name.map(Self::bounded) }
+    }
+
+    /// As much of a name as a record has.
+    pub fn bounded(text: &str) -> String {
+        text.chars().take(200).collect()
     }
 
     pub fn text(&self) -> &str {
@@ -86,6 +90,12 @@ pub struct ClaimRecord {
     /// When `--max-time` runs out. Unlike `until`, it does not end the claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stops_at: Option<Moment>,
+    /// Of a reservation: the name of the only jobs that draw on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub for_job: Option<String>,
+    /// The same in the claims of all the ranks of one job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks_of: Option<Id>,
     /// For each of `gpus`, what a pick's processes had there before it. The share includes that, since
     /// every version counts their memory as the claim's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -128,6 +138,52 @@ pub struct WaiterRecord {
     /// `None` where this version cannot judge it.
     #[serde(deserialize_with = "if_understood")]
     pub request: Option<Request>,
+    /// Where the file has the request if 0.1.1 would misjudge it, and wait for a start that never comes.
+    #[serde(deserialize_with = "if_understood", skip_serializing_if = "Option::is_none")]
+    pub ruled_request: Option<Request>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub own: OwnRules,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_quota: Option<u32>,
+    /// The jobs that have yet to succeed before it joins the queue.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Id>,
+    /// The claims of its ancestors, which do not count towards its limits.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub runs_under: Vec<Id>,
+    /// Among other users' waiters it stands as if it had arrived no earlier than this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Moment>,
+    /// When it began to wait, where that is not its ticket's arrival.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launched: Option<Moment>,
+    /// Its user's reservations that are for jobs of another name. Only the waiter knows.
+    #[serde(skip)]
+    pub not_for_it: Vec<Id>,
+}
+
+impl WaiterRecord {
+    pub fn quota(&self) -> Option<Quota> {
+        Quota::lower(self.own.quota, self.machine_quota)
+    }
+
+    pub(super) fn for_writing(&self) -> Self {
+        let mut record = self.clone();
+        if !is_default(&self.own) || self.quota().is_some() || !self.after.is_empty() || !self.not_for_it.is_empty() {
+            record.ruled_request = record.request.take();
+        }
+        record
+    }
+
+    pub(super) fn after_reading(mut self) -> Self {
+        // A later format may ask for things that this version would misjudge.
+        self.request = self.ruled_request.take().or(self.request).filter(|_| self.format <= FORMAT);
+        self
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn if_understood<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Request>, D::Error> {
@@ -196,6 +252,10 @@ impl Ticket {
     /// Equal for a user's waiters that may use the same GPUs, and so keep their order of arrival.
     pub fn lane(&self) -> (u32, u64) {
         (self.scope, self.class >> LANE_SHIFT)
+    }
+
+    pub fn shares_lane_with(&self, other: Self) -> bool {
+        (self.user, self.lane()) == (other.user, other.lane())
     }
 
     /// Joins the digests of the GPUs that a waiter may use, and of all that it asks for.

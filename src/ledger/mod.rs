@@ -15,6 +15,7 @@ pub mod wake;
 use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -29,7 +30,8 @@ use self::keeper_locks::{KeeperLocks, KeeperReport};
 pub use self::owned::OwnedRecord;
 pub use self::queue::Waiter;
 use crate::error::Result;
-use crate::grant::Id;
+use crate::grant::{Id, Uuid};
+use crate::settings;
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::signals::{Deferred, Signals};
 use crate::timing::KEEPER_DECISION;
@@ -39,7 +41,10 @@ use crate::units::Moment;
 const DEFAULT_PATH: &str = "/var/tmp/gpurun";
 const QUEUE: &str = "queue";
 
-/// What the ledger said at one look.
+/// Chosen once, so that a process stays with the ledger that has its records when the settings change.
+static PATH: OnceLock<Result<PathBuf>> = OnceLock::new();
+
+/// What the ledger said at one look, and what the machine's settings add to that.
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
     /// Oldest first.
@@ -48,6 +53,10 @@ pub struct Entries {
     pub tickets: Vec<Ticket>,
     /// Waiters that did not start when their turn came, and that nobody defers to for now.
     pub passed_over: HashSet<Id>,
+    /// The GPUs that no new job gets.
+    pub excluded: Vec<Uuid>,
+    /// The processes that do not make a GPU busy.
+    pub ignored: Vec<u32>,
 }
 
 impl Entries {
@@ -87,13 +96,19 @@ pub enum Locking<'a> {
 }
 
 impl Ledger {
-    /// Absolute, since helpers and jobs change directory.
+    /// Absolute, since helpers and jobs change directory. If the settings cannot be read, `open` says so.
     pub fn path() -> PathBuf {
-        let chosen = std::env::var_os("GPURUN_DIR").filter(|path| !path.is_empty());
-        chosen.map_or_else(|| DEFAULT_PATH.into(), |path| std::path::absolute(&path).unwrap_or_else(|_| path.into()))
+        let choose = || match std::env::var_os("GPURUN_DIR").filter(|path| !path.is_empty()) {
+            Some(path) => Ok(std::path::absolute(&path).unwrap_or_else(|_| path.into())),
+            None => Ok(settings::read()?.dir.unwrap_or_else(|| DEFAULT_PATH.into())),
+        };
+        PATH.get_or_init(choose).clone().unwrap_or_else(|_| DEFAULT_PATH.into())
     }
 
     pub fn open(path: &Path) -> Result<Self> {
+        if let Some(Err(unknown)) = PATH.get() {
+            return Err(unknown.clone());
+        }
         let attempt = || -> Result<Self> {
             let top = Folder::at(path, path != Path::new(DEFAULT_PATH))?;
             Self::check_writable(&top)?;
@@ -124,7 +139,7 @@ impl Ledger {
     pub fn entries_before(&self, go_on: impl FnOnce()) -> Result<Entries> {
         // A waiter publishes its claim and then leaves the queue. Read in this order, it is seen at least once.
         let (tickets, passed_over) = queue::list(&self.queue)?;
-        let mut entries = Entries { claims: Vec::new(), tickets, passed_over };
+        let mut entries = Entries { tickets, passed_over, ..Entries::default() };
         entries.set_claims(claims::read(&self.top)?);
         go_on();
         claims::await_decisions(&self.top, &mut entries.claims, Moment::after(KEEPER_DECISION));
@@ -156,7 +171,7 @@ impl Ledger {
 
     /// `None` if the folder was deleted meanwhile.
     pub fn enqueue(&self, waiter: &Waiter) -> Result<Option<OwnedRecord>> {
-        OwnedRecord::publish(&self.top, &self.queue, waiter.ticket.file(), &waiter.record)
+        OwnedRecord::publish(&self.top, &self.queue, waiter.ticket.file(), &waiter.record.for_writing())
     }
 
     /// Whether a record can be written.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::folder::{Entry, Folder, leads_to};
-use super::format::{FORMAT, PassedOver, Ticket, WaiterRecord};
+use super::format::{PassedOver, Ticket, WaiterRecord};
 use crate::error::Result;
 use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE, Holder};
@@ -18,6 +18,13 @@ pub struct Waiter {
     pub pid: Option<u32>,
     pub record: WaiterRecord,
     pub is_suspended: bool,
+}
+
+impl Waiter {
+    /// When it began to wait. Under `--first` and `--after` that is not its arrival in the order of turns.
+    pub fn launched(&self) -> Moment {
+        self.record.launched.unwrap_or(self.ticket.arrived)
+    }
 }
 
 /// Every ticket in order of arrival, dead ones too, and the waiters that are being passed over.
@@ -56,12 +63,10 @@ pub fn waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {
 }
 
 fn living(ticket: Ticket, entry: &Entry, locker: Holder) -> Option<Waiter> {
-    let mut record = entry
+    let record = entry
         .record::<WaiterRecord>()
         .filter(|record| entry.may_be_owned_by(ticket.user) && record.boot == boot_id())?;
-    // A later format may ask for things that this version would misjudge.
-    record.request.take_if(|_| record.format > FORMAT);
-    Some(Waiter { ticket, pid: locker.pid, record, is_suspended: !entry.was_touched_lately() })
+    Some(Waiter { ticket, pid: locker.pid, record: record.after_reading(), is_suspended: !entry.was_touched_lately() })
 }
 
 pub fn awake_waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {

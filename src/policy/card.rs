@@ -3,9 +3,11 @@
 //! A claim commits the larger of its promise and what it really takes, so nothing counts twice.
 //! Claims that draw on another commit within it.
 
+use std::cmp::Reverse;
+
 use super::input::PolicyInput;
 use super::verdict::Who;
-use crate::gpu::{Gpu, Role};
+use crate::gpu::{Gpu, Process, Role};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Place};
 use crate::request::HoldMode;
@@ -48,10 +50,12 @@ pub struct Card<'a> {
     sums: Vec<Sums>,
     /// In use by no claim.
     pub strangers: Mib,
-    /// The part of `strangers` that graphics processes explain.
-    pub graphics: Mib,
-    /// The largest compute process that belongs to no claim.
-    pub occupant: Option<(u32, Mib)>,
+    /// The part of `strangers` that graphics processes and ignored programs explain.
+    pub harmless: Mib,
+    /// The other compute processes that belong to no claim, largest first.
+    pub occupants: Vec<(u32, Mib)>,
+    /// The machine's settings give it to no new job.
+    pub is_excluded: bool,
     /// For each listed process, its claim.
     pub attributed: Vec<Option<Id>>,
 }
@@ -94,8 +98,9 @@ impl<'a> Card<'a> {
             claims,
             sums: Vec::new(),
             strangers: Mib::ZERO,
-            graphics: Mib::ZERO,
-            occupant: None,
+            harmless: Mib::ZERO,
+            occupants: Vec::new(),
+            is_excluded: input.entries.excluded.contains(&gpu.uuid),
             attributed: Vec::new(),
         };
         for process in gpu.listed() {
@@ -110,9 +115,10 @@ impl<'a> Card<'a> {
                     card.claims[claim].used = card.claims[claim].used + used;
                     card.claims.iter_mut().filter(|t| owners.contains(&t.id)).for_each(|t| t.has_reached_cuda = true);
                 }
-                (None, None) => card.note_stranger(process.pid, process.role, used),
+                (None, None) => card.note_stranger(process, &input.entries.ignored),
             }
         }
+        card.occupants.sort_by_key(|&(_, used)| Reverse(used));
         // The readings are not of one instant. Whatever any of them shows as taken, is.
         let claimed: Mib = card.claims.iter().map(|claim| claim.used + claim.held).sum();
         card.strangers = card.strangers.max(gpu.memory.used() - claimed);
@@ -124,14 +130,15 @@ impl<'a> Card<'a> {
         card
     }
 
-    fn note_stranger(&mut self, pid: u32, role: Role, used: Mib) {
+    fn note_stranger(&mut self, process: &Process, ignored: &[u32]) {
+        let used = process.used.unwrap_or_default();
         self.strangers = self.strangers + used;
-        match role {
-            Role::Graphics => self.graphics = self.graphics + used,
-            Role::Compute if self.occupant.is_none_or(|(_, largest)| used > largest) => {
-                self.occupant = Some((pid, used))
-            }
-            Role::Compute | Role::MpsServer => {}
+        // Where the driver admits one process, any is in the way.
+        let is_ignored = ignored.contains(&process.pid) && !self.gpu.is_single_process;
+        match process.role {
+            Role::Compute if !is_ignored => self.occupants.push((process.pid, used)),
+            Role::Compute | Role::Graphics => self.harmless = self.harmless + used,
+            Role::MpsServer => {}
         }
     }
 
@@ -187,8 +194,17 @@ impl<'a> Card<'a> {
     /// What a newcomer could be promised.
     pub fn available(&self) -> Mib {
         let is_taken = (0..self.claims.len()).any(|claim| self.claims[claim].whole && !self.is_nested(claim));
-        let is_occupied = self.gpu.is_single_process && self.occupant.is_some();
-        if is_taken || is_occupied || self.gpu.fault.is_some() { Mib::ZERO } else { self.room(Mib::ZERO) }
+        let is_occupied = self.gpu.is_single_process && !self.occupants.is_empty();
+        if is_taken || is_occupied || !self.takes_jobs() { Mib::ZERO } else { self.room(Mib::ZERO) }
+    }
+
+    pub fn takes_jobs(&self) -> bool {
+        self.gpu.fault.is_none() && !self.is_excluded
+    }
+
+    /// In use by no claim and no process that could be named.
+    pub fn unexplained(&self) -> Mib {
+        self.strangers - self.harmless - self.occupants.iter().map(|&(_, used)| used).sum()
     }
 
     pub fn admit(&mut self, claim: CardClaim) {

@@ -26,9 +26,14 @@ pub struct Candidate {
 pub fn rank(candidates: &mut [Candidate], request: &Request, snapshot: &Snapshot) {
     candidates.sort_by_key(|candidate| {
         let Offer { is_idle, available, .. } = candidate.offer;
-        let fit = if request.pack { (is_idle, available.0) } else { (!is_idle, u64::MAX - available.0) };
-        (!is_own(candidate), fit, snapshot.gpus[candidate.gpu].load.unwrap_or(100), candidate.gpu)
+        let load = snapshot.gpus[candidate.gpu].load.unwrap_or(100);
+        (!is_own(candidate), fit(request, is_idle, available), load, candidate.gpu)
     });
+}
+
+/// Lower is better: the emptiest GPU, or under `--pack` the fullest.
+pub fn fit(request: &Request, is_idle: bool, available: Mib) -> (bool, u64) {
+    if request.pack { (is_idle, available.0) } else { (!is_idle, u64::MAX - available.0) }
 }
 
 fn is_own(candidate: &Candidate) -> bool {
@@ -97,7 +102,8 @@ pub fn promise(chosen: &[Candidate], request: &Request, snapshot: &Snapshot) -> 
     });
     let place = |&Candidate { gpu, offer, .. }: &Candidate| Placement {
         gpu,
-        mib: if request.min_free.is_some() {
+        // A reservation holds all of a GPU that it does not share.
+        mib: if request.min_free.is_some() && !(request.reserve && offer.whole) {
             offer.needed.max(everywhere.unwrap_or_default())
         } else {
             offer.available

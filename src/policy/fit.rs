@@ -1,11 +1,9 @@
 //! Whether one GPU meets one request now, and if not, what is in the way.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::card::{Card, CardClaim};
 use super::verdict::{Obstacle, Who};
-use crate::gpu::Role;
 use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
 use crate::request::Request;
@@ -30,6 +28,8 @@ pub struct Requester<'a> {
     pub parent: Option<Id>,
     /// Those that a pick is for. They take memory, but do not keep a card from being idle for it.
     pub processes: &'a [u32],
+    /// Its user's reservations that are for jobs of another name.
+    pub barred: &'a [Id],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +46,9 @@ pub struct Offer {
 }
 
 pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
-    let offer = offer_beside(card, requester, Mib::ZERO, now)?;
+    let is_too_small = card.gpu.fault.is_none() && needed(card, requester.request) > card.gpu.memory.usable();
+    let offer = offer_beside(card, requester, Mib::ZERO, now)
+        .map_err(|it| if is_too_small { Obstacle::TooSmall } else { it })?;
     Ok(Offer { used_before: card.used_by(requester.processes), ..offer })
 }
 
@@ -72,11 +74,14 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
         return Err(Obstacle::Claimed(claims[owner].who));
     }
     let whole = wants_whole(card, requester.request);
-    let unidle = match largest_rival {
-        Some(rival) => Some(Obstacle::Claimed(claims[rival].who)),
-        None if is_nested => None,
-        None => strangers_presence(card, requester.processes),
-    };
+    let by_claims = rivals().map(|t| match claims[t].who {
+        // What is on the card already is in the way for longer than a waiter that has yet to start.
+        who @ Who::Waiter(_) => (Obstacle::Claimed(who), None),
+        who => (Obstacle::Claimed(who), Some(card.commitment(t))),
+    });
+    let by_strangers = strangers_presence(card, requester.processes).filter(|_| !is_nested);
+    let present = by_strangers.map(|(obstacle, amount)| (obstacle, Some(amount))).into_iter().chain(by_claims);
+    let unidle = present.max_by_key(|&(_, amount)| amount).map(|(obstacle, _)| obstacle);
     if let Some(obstacle) = unidle.filter(|_| whole) {
         return Err(obstacle);
     }
@@ -98,9 +103,13 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
     } - used_before;
     if available < needed {
         let claim = largest_rival.or(source.filter(|_| is_nested)).map(|t| (claims[t].who, card.commitment(t)));
+        let do_strangers_matter = !is_nested || room < unspent;
         let stranger =
-            card.occupant.filter(|_| !is_nested || room < unspent).map(|(pid, used)| (Who::Process(pid), used));
-        let largest = claim.into_iter().chain(stranger).max_by_key(|&(_, amount)| amount).map(|(who, _)| who);
+            card.occupants.first().filter(|_| do_strangers_matter).map(|&(pid, used)| (Who::Process(pid), used));
+        let unnamed = if do_strangers_matter { card.unexplained() } else { Mib::ZERO };
+        let largest = claim.into_iter().chain(stranger).max_by_key(|&(_, amount)| amount);
+        // One whose use the driver does not tell may well have what nothing explains.
+        let largest = largest.filter(|&(_, amount)| amount >= unnamed || amount == Mib::ZERO).map(|(who, _)| who);
         return Err(Obstacle::Short { available, needed, largest });
     }
 
@@ -110,13 +119,11 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
         let is_starting = |claim: &&CardClaim| {
             claim.kind != ClaimKind::Reservation && !claim.has_reached_cuda && now < claim.granted + START_UP
         };
-        if let Some(starting) = rivals().map(|t| &claims[t]).find(is_starting) {
-            return Err(Obstacle::Starting(starting.who));
-        }
-        match card.gpu.load {
-            None => return Err(Obstacle::LoadUnknown),
-            Some(load) if load > most => return Err(Obstacle::Loaded { load, most }),
-            Some(_) => {}
+        match (card.gpu.load, rivals().map(|t| &claims[t]).find(is_starting)) {
+            (Some(load), _) if load > most => return Err(Obstacle::Loaded { load, most }),
+            (_, Some(starting)) => return Err(Obstacle::Starting(starting.who)),
+            (None, None) => return Err(Obstacle::LoadUnknown),
+            (Some(_), None) => {}
         }
     }
     Ok(Offer {
@@ -156,29 +163,28 @@ fn wants_whole(card: &Card<'_>, request: &Request) -> bool {
 
 fn own_reservation(card: &Card<'_>, requester: Requester<'_>) -> Option<usize> {
     let is_ours = |claim: &CardClaim| {
-        claim.kind == ClaimKind::Reservation && claim.user == requester.user && !requester.request.reserve
+        let may_draw = !requester.request.reserve && !requester.barred.contains(&claim.id);
+        claim.kind == ClaimKind::Reservation && claim.user == requester.user && may_draw
     };
     (0..card.claims().len())
         .filter(|&t| is_ours(&card.claims()[t]) && !card.is_nested(t))
         .max_by_key(|&t| card.unspent(t))
 }
 
-/// Of others than the `excused`.
-fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<Obstacle> {
-    let unclaimed = card.gpu.listed().iter().zip(&card.attributed).filter(|(_, claim)| claim.is_none());
-    let computing = unclaimed.map(|(process, _)| process).filter(|process| process.role == Role::Compute);
-    let own: Mib = computing.clone().filter(|it| excused.contains(&it.pid)).filter_map(|it| it.used).sum();
-    let unexplained = card.strangers - card.graphics - own;
-    match computing.filter(|it| !excused.contains(&it.pid)).min_by_key(|it| Reverse(it.used.unwrap_or_default())) {
-        Some(largest) => Some(Obstacle::Busy(Who::Process(largest.pid))),
-        None if unexplained >= IDLE_BELOW && !card.gpu.memory.is_unified => Some(Obstacle::Unexplained(unexplained)),
-        None => None,
+/// Of others than the `excused`, with the memory that they have.
+fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<(Obstacle, Mib)> {
+    let unexplained = card.unexplained();
+    match card.occupants.iter().find(|(pid, _)| !excused.contains(pid)) {
+        Some(&(pid, used)) => Some((Obstacle::Busy(Who::Process(pid)), used)),
+        None if unexplained < IDLE_BELOW || card.gpu.memory.is_unified => None,
+        // Where a job's processes cannot be seen, that memory may be the job's.
+        None => Some((Obstacle::Unexplained(unexplained), Mib::ZERO)),
     }
 }
 
 /// No claim, no compute process, and little memory that nothing explains.
 pub fn is_idle(card: &Card<'_>) -> bool {
-    card.gpu.fault.is_none() && card.claims().is_empty() && strangers_presence(card, &[]).is_none()
+    card.takes_jobs() && card.claims().is_empty() && strangers_presence(card, &[]).is_none()
 }
 
 /// No program outside gpurun is on the card, and no job but the one that the requester is part of.

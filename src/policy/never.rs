@@ -1,9 +1,11 @@
 //! Requests that no amount of waiting can meet.
 
+use itertools::Itertools;
+
 use crate::gpu::{Gpu, Snapshot};
 use crate::grant::Uuid;
 use crate::ledger::Claim;
-use crate::request::{Request, Size};
+use crate::request::{Quota, Request, Size};
 use crate::units::Mib;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +31,10 @@ pub enum Never {
     },
     /// `--exclusive` inside a job that shares its GPUs.
     ParentIsShared,
+    OverQuota {
+        needed: usize,
+        quota: Quota,
+    },
 }
 
 /// The fewest and the most GPUs that a request takes. One that cannot be seen from here counts as healthy.
@@ -37,7 +43,13 @@ pub fn bounds(request: &Request, allowed: &[Uuid], snapshot: &Snapshot) -> (usiz
     request.count.bounds(allowed.len().saturating_sub(faulty))
 }
 
-pub fn check(request: &Request, allowed: &[Uuid], parent: Option<&Claim>, snapshot: &Snapshot) -> Result<(), Never> {
+pub fn check(
+    request: &Request,
+    quota: Option<Quota>,
+    allowed: &[Uuid],
+    parent: Option<&Claim>,
+    snapshot: &Snapshot,
+) -> Result<(), Never> {
     let (needed, _) = bounds(request, allowed, snapshot);
     let present: Vec<(usize, &Gpu)> =
         snapshot.gpus.iter().enumerate().filter(|(_, gpu)| allowed.contains(&gpu.uuid)).collect();
@@ -80,7 +92,13 @@ pub fn check(request: &Request, allowed: &[Uuid], parent: Option<&Claim>, snapsh
         Some(size) => request.ranks_in(capacity(gpu), size.on(gpu.memory.total)),
         None => 1,
     };
-    let room: usize = able.iter().filter(|(at, _)| !unknown.contains(at)).map(|(_, gpu)| ranks_on(gpu)).sum();
-    let needed = needed.saturating_mul(request.count.ranks());
-    if room < needed { Err(Never::TooFew { present: room, needed }) } else { Ok(()) }
+    let rooms = able.iter().filter(|(at, _)| !unknown.contains(at)).map(|(_, gpu)| ranks_on(gpu));
+    let (room, for_all_ranks) = (rooms.clone().sum(), needed.saturating_mul(request.count.ranks()));
+    let is_too_low =
+        |quota: &Quota| quota.gpus() < needed || rooms.sorted().rev().take(quota.gpus()).sum::<usize>() < for_all_ranks;
+    match quota.filter(is_too_low) {
+        _ if room < for_all_ranks => Err(Never::TooFew { present: room, needed: for_all_ranks }),
+        Some(quota) => Err(Never::OverQuota { needed: needed.max(quota.gpus() + 1), quota }),
+        None => Ok(()),
+    }
 }

@@ -92,10 +92,13 @@ impl<'a> Order<'a> {
         self.users.entry(user).or_default().turns.get_or_insert_default().extend(turns);
     }
 
-    pub fn keep_waiting(&mut self, contender: &Contender) {
+    /// One that is held back keeps nobody behind it but those who ask for the same.
+    pub fn keep_waiting(&mut self, contender: &Contender, is_held_back: bool) {
         let queue = self.users.entry(contender.waiter.ticket.user).or_default();
         queue.blocked.insert(contender.waiter.ticket.line());
-        queue.floor.extend(contender.allowed.iter().map(|&gpu| (gpu, contender.place.since)));
+        if !is_held_back {
+            queue.floor.extend(contender.allowed.iter().map(|&gpu| (gpu, contender.place.since)));
+        }
     }
 
     /// The GPUs for which `user` has more waiters, if it has had a turn on one of the contender's
@@ -169,14 +172,14 @@ impl UserQueue {
             };
             if !allowed.iter().any(|&gpu| is_asked_for[gpu]) {
                 let turns = self.turns.get_or_insert_with(|| input.records.turns(user));
-                let floors = allowed.iter().filter_map(|gpu| self.floor.get(gpu).copied());
+                let floors = allowed.iter().filter_map(|gpu| self.floor.get(gpu).copied()).chain(waiter.record.since);
                 let since = floors.fold(sent_back_to(ticket, &waiter.record.allowed, turns), Moment::max);
                 let candidate = (Place { since, arrived: ticket.arrived }, ticket);
                 front.first = Some(front.first.map_or(candidate, |first| first.min(candidate)));
             }
             for &gpu in allowed {
                 is_asked_for[gpu] = true;
-                front.wants[gpu] |= waiter.record.parent.is_none();
+                front.wants[gpu] |= waiter.record.parent.is_none() && waiter.record.after.is_empty();
             }
             if is_asked_for.iter().all(|&is_asked_for| is_asked_for) {
                 break;

@@ -42,7 +42,7 @@ pub fn plan(input: PolicyInput<'_>, viewpoint: Option<Viewpoint<'_>>, extent: Ex
         let (verdict, granted) = planner.judge(&contender, &sweeps(&planner, &mut order, &contender)?);
         let ticket = verdict.waiter.ticket;
         if !verdict.takes_turn() {
-            order.keep_waiting(&contender);
+            order.keep_waiting(&contender, verdict.reason().restraint.is_some());
         }
         length = match (viewpoint.filter(|it| verdict.speaks_for(it.us.ticket)), &verdict.decision, extent) {
             (Some(_), Decision::Start { .. }, _) => judged,

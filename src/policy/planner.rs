@@ -7,13 +7,15 @@ use super::card::{Card, CardClaim};
 use super::choose::{self, Candidate};
 use super::fit::{self, Requester};
 use super::input::PolicyInput;
+use super::limits::{self, Planned};
 use super::never;
 use super::order::Contender;
 use super::sharing;
-use super::verdict::{Decision, Obstacle, Placement, Reason, Verdict, Who};
+use super::verdict::{Decision, Obstacle, Placement, Reason, Restraint, Verdict, Who};
 use crate::grant::{Id, Uuid};
 use crate::ledger::Waiter;
 use crate::ledger::format::{ClaimKind, Place};
+use crate::request::Request;
 use crate::units::{Mib, Moment};
 
 /// The waiter that makes a plan, and what only it knows.
@@ -33,6 +35,8 @@ pub struct Planner<'a> {
     cards: Vec<Card<'a>>,
     /// Who has closed each GPU. A closure binds only those who draw on the same claim, or on none.
     closures: HashMap<(usize, Option<Id>), usize>,
+    /// The verdicts that have taken GPUs, with those GPUs.
+    grants: Vec<(usize, Vec<usize>)>,
     /// Advances with each grant, so that the plan's grants have an order.
     pub now: Moment,
     pub users_with_jobs: BTreeSet<u32>,
@@ -55,6 +59,7 @@ impl<'a> Planner<'a> {
             viewpoint,
             cards: Card::all(&input),
             closures: HashMap::new(),
+            grants: Vec::new(),
             now: input.now,
             users_with_jobs: input.entries.claims.iter().map(|claim| claim.user).collect(),
             verdicts: Vec::new(),
@@ -64,38 +69,55 @@ impl<'a> Planner<'a> {
     /// Also returns what it is granted, now or once that has settled. Nothing changes until `apply`.
     pub fn judge(&self, contender: &Contender, sweeps: &Sweeps) -> (Verdict, Vec<Placement>) {
         let Contender { waiter, place, .. } = contender;
-        let (id, parent) = (waiter.ticket.id, self.parent(waiter));
-        let has_say = self.is_us(id) || !self.input.entries.passed_over.contains(&id);
-        let mut verdict = Verdict {
-            waiter: waiter.clone(),
-            place: *place,
-            decision: Decision::Wait {
-                reason: Reason::default(),
-                closes: Vec::new(),
-                gathers: Vec::new(),
-                is_settling: false,
-            },
-            qualifying: Vec::new(),
-            has_say,
+        let has_say = self.is_us(waiter.ticket.id) || !self.input.entries.passed_over.contains(&waiter.ticket.id);
+        let mut qualifying = Vec::new();
+        let (decision, granted) = match &waiter.record.request {
+            Some(request) => self.decide(contender, request, sweeps, &mut qualifying),
+            None => keeping_nothing(Reason::default()),
         };
-        let mut granted = Vec::new();
-        if let Some(request) = &waiter.record.request {
-            let (least, most) = never::bounds(request, &waiter.record.allowed, self.input.snapshot);
-            let requester =
-                Requester { request, user: waiter.ticket.user, parent, processes: &waiter.record.processes };
-            let case = Case { id, contender, requester, least, most };
-            let (candidates, mut reason) = self.survey(&case);
-            verdict.qualifying = candidates.iter().map(|candidate| candidate.gpu).collect();
-            if sharing::for_each_rank(&candidates, request) >= least {
-                (verdict.decision, granted) = self.grant(&case, &candidates, reason);
-            } else {
-                sharing::explain_shortage(&mut reason, &candidates, request);
-                let gathers = if request.gather { self.gather(&case, candidates) } else { Vec::new() };
-                verdict.decision =
-                    Decision::Wait { reason, closes: self.starved_of(&case, sweeps), gathers, is_settling: false };
-            }
+        (Verdict { waiter: waiter.clone(), place: *place, decision, qualifying, has_say }, granted)
+    }
+
+    fn decide(
+        &self,
+        contender: &Contender,
+        request: &Request,
+        sweeps: &Sweeps,
+        qualifying: &mut Vec<usize>,
+    ) -> (Decision, Vec<Placement>) {
+        let Waiter { ticket, record, .. } = &contender.waiter;
+        let parent = self.parent(&contender.waiter);
+        let (least, most) = never::bounds(request, &record.allowed, self.input.snapshot);
+        let allowance = match limits::check(&self.input, &contender.waiter, parent, self.planned()) {
+            Ok(allowance) => allowance,
+            Err(restraint) => return keeping_nothing(held_back(contender, least, restraint)),
+        };
+        let barred = self.input.entries.claims.iter().filter(|it| it.is_for_another_job(ticket.user, &record.label));
+        let barred: Vec<Id> = barred.map(|claim| claim.id).collect();
+        let requester = Requester { request, user: ticket.user, parent, processes: &record.processes, barred: &barred };
+        let case = Case { id: ticket.id, contender, requester, least, most };
+
+        let (mut candidates, mut reason) = self.survey(&case);
+        qualifying.extend(candidates.iter().map(|candidate| candidate.gpu));
+        allowance.iter().for_each(|allowance| allowance.narrow(&mut candidates, most, request, &mut reason));
+        if sharing::for_each_rank(&candidates, request) >= least {
+            return self.grant(&case, &candidates, reason);
         }
-        (verdict, granted)
+        sharing::explain_shortage(&mut reason, &candidates, request);
+        reason.restraint = allowance.as_ref().and_then(|it| it.restraint(least.saturating_mul(request.count.ranks())));
+        if reason.restraint.is_some() {
+            return keeping_nothing(reason);
+        }
+        let gathers = if request.gather { self.gather(&case, candidates) } else { Vec::new() };
+        let closes = Some(self.starved_of(&case, sweeps)).filter(|gpus| allowance.is_none_or(|it| it.covers(gpus)));
+        (Decision::Wait { reason, closes: closes.unwrap_or_default(), gathers, is_settling: false }, Vec::new())
+    }
+
+    fn planned(&self) -> impl Iterator<Item = Planned<'_>> {
+        self.grants.iter().map(|(verdict, gpus)| {
+            let waiter = &self.verdicts[*verdict].waiter;
+            Planned { waiter, parent: self.parent(waiter), gpus }
+        })
     }
 
     /// Lets a verdict of an earlier plan stand.
@@ -112,6 +134,7 @@ impl<'a> Planner<'a> {
     pub fn apply(&mut self, verdict: Verdict, granted: &[Placement]) -> Vec<usize> {
         let Verdict { waiter, place, has_say, .. } = &verdict;
         match &verdict.decision {
+            Decision::Wait { reason: Reason { restraint: Some(_), .. }, .. } => {}
             Decision::Wait { closes, gathers, is_settling: false, .. } => {
                 // A waiter may see more than we do, and it keeps its closures through a brief doubt.
                 let closed = match *has_say && !closes.is_empty() {
@@ -128,6 +151,7 @@ impl<'a> Planner<'a> {
             _ if *has_say => {
                 self.now = Moment(self.now.0 + 1);
                 self.users_with_jobs.insert(waiter.ticket.user);
+                self.grants.push((self.verdicts.len(), granted.iter().map(|placement| placement.gpu).collect()));
                 self.admit(waiter, *place, granted, ClaimKind::Job);
             }
             _ => {}
@@ -162,7 +186,7 @@ impl<'a> Planner<'a> {
             each.push((gpu, found.err()));
         }
         choose::rank(&mut candidates, case.requester.request, self.input.snapshot);
-        (candidates, Reason { each, needed: case.least })
+        (candidates, Reason { each, needed: case.least, restraint: None })
     }
 
     fn consider(&self, case: &Case<'_>, gpu: usize, card: &Card<'_>) -> Result<Candidate, Obstacle> {
@@ -291,6 +315,15 @@ impl<'a> Planner<'a> {
         }
         choose::promise(&candidates, case.requester.request, self.input.snapshot)
     }
+}
+
+fn keeping_nothing(reason: Reason) -> (Decision, Vec<Placement>) {
+    (Decision::Wait { reason, closes: Vec::new(), gathers: Vec::new(), is_settling: false }, Vec::new())
+}
+
+fn held_back(contender: &Contender, needed: usize, restraint: Restraint) -> Reason {
+    let each = contender.allowed.iter().map(|&gpu| (gpu, Some(Obstacle::HeldBack))).collect();
+    Reason { each, needed, restraint: Some(restraint) }
 }
 
 /// The position on `card` of the pick that `waiter` replaces.

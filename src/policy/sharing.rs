@@ -1,6 +1,6 @@
 //! How many of a job's ranks go on each GPU, where their request lets them share a card.
 
-use super::choose::Candidate;
+use super::choose::{self, Candidate};
 use super::fit::Offer;
 use super::verdict::{Obstacle, Placement, Reason};
 use crate::gpu::Snapshot;
@@ -24,8 +24,7 @@ pub fn promise(ranked: &[Candidate], each: usize, request: &Request, snapshot: &
         let open = taken.iter_mut().filter(|(candidate, ranks)| *ranks < room_for(&candidate.offer, request));
         let best = open.min_by_key(|&&mut (Candidate { offer, .. }, ranks)| {
             let (is_idle, left) = (offer.is_idle && ranks == 0, offer.available - Mib(offer.needed.0 * ranks as u64));
-            let fit = if request.pack { (is_idle, left.0) } else { (!is_idle, u64::MAX - left.0) };
-            (!offer.is_reserved || ranks > 0, fit)
+            (!offer.is_reserved || ranks > 0, choose::fit(request, is_idle, left))
         });
         best.into_iter().for_each(|(_, ranks)| *ranks += 1);
     }

@@ -1,8 +1,13 @@
 //! What the policy decides, and its reasons.
 
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
 use crate::grant::Id;
 use crate::ledger::Waiter;
 use crate::ledger::format::{Place, Ticket};
+use crate::request::Quota;
 use crate::units::Mib;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,8 +38,28 @@ pub enum Obstacle {
     Busy(Who),
     Unexplained(Mib),
     LoadUnknown,
+    TooSmall,
     OutsideParent,
     Fault,
+    /// It would be one GPU more than the quota allows.
+    OverQuota,
+    /// No GPU is considered, because of the reason's restraint.
+    HeldBack,
+}
+
+/// What holds a waiter back on account of its own user's jobs. Meanwhile it takes nothing from anyone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Restraint {
+    /// Its record names the jobs.
+    After,
+    MaxJobs {
+        running: usize,
+        most: u32,
+    },
+    Quota {
+        in_use: usize,
+        quota: Quota,
+    },
 }
 
 impl Obstacle {
@@ -49,7 +74,13 @@ impl Obstacle {
             Self::Claimed(_) | Self::Busy(_) => (5, 0),
             Self::Unexplained(amount) => (6, amount.0),
             Self::LoadUnknown | Self::OutsideParent | Self::Fault => (7, 0),
+            Self::TooSmall | Self::OverQuota | Self::HeldBack => (8, 0),
         }
+    }
+
+    /// Whether what happens on the GPU can remove it.
+    pub fn hangs_on_the_gpu(&self) -> bool {
+        !matches!(self, Self::TooSmall | Self::OverQuota | Self::HeldBack)
     }
 }
 
@@ -58,6 +89,7 @@ pub struct Reason {
     /// Each GPU that the request may use, with what is in its way.
     pub each: Vec<(usize, Option<Obstacle>)>,
     pub needed: usize,
+    pub restraint: Option<Restraint>,
 }
 
 impl Reason {
@@ -65,11 +97,12 @@ impl Reason {
         self.each.iter().filter(|(_, obstacle)| obstacle.is_none()).count()
     }
 
-    pub fn nearest(&self) -> Option<(usize, Obstacle)> {
-        self.each
-            .iter()
-            .filter_map(|&(gpu, obstacle)| Some((gpu, obstacle?)))
-            .min_by_key(|(_, obstacle)| obstacle.distance())
+    /// Of the nearest GPUs that would make up the number, the one that is furthest from qualifying.
+    pub fn deciding(&self) -> Option<(usize, Obstacle)> {
+        let obstacles = self.each.iter().filter_map(|&(gpu, obstacle)| Some((gpu, obstacle?)));
+        let missing = self.needed.saturating_sub(self.qualifying()).max(1);
+        let nearest = obstacles.k_smallest_by_key(missing.min(self.each.len()), |&(gpu, it)| (it.distance(), gpu));
+        nearest.min_by_key(|(_, obstacle)| Reverse(obstacle.distance()))
     }
 }
 

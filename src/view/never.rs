@@ -6,6 +6,7 @@ use crate::error::Error;
 use crate::gpu::nvidia::nvml::LOST_HINT;
 use crate::gpu::{Gpu, Snapshot};
 use crate::policy::never::Never;
+use crate::request::Quota;
 use crate::text::{escape, plural};
 
 /// `bars` says for each GPU why it is out of bounds, if it is.
@@ -60,7 +61,22 @@ pub fn explain(never: &Never, snapshot: &Snapshot, bars: &[Option<String>], is_n
         .hint("leave out --max-util, and unset GPURUN_MAX_UTIL"),
         Never::ParentIsShared => Error::failed("--exclusive can never be met inside a job that shares its GPU")
             .hint("give --exclusive to the outer gpurun too"),
+        Never::OverQuota { needed, quota } => {
+            Error::failed(format!("{needed} GPUs are needed, which {quota} can never allow")).hint(match quota {
+                Quota::Own(gpus) => format!("ask for --gpus {gpus}, or raise --quota"),
+                Quota::Machine(gpus) => format!("ask for --gpus {gpus}; no option raises the machine's quota"),
+            })
+        }
     }
+}
+
+/// Adds to what `explain` has said that the `excluded` GPUs would have done. `bar` says who excludes them.
+pub fn blame_settings(mut error: Error, never: &Never, excluded: &[&Gpu], bar: &str) -> Error {
+    if !matches!(never, Never::TooFew { .. }) {
+        error.message =
+            format!("{}; {} {bar}", error.message.replace("no GPU here", "no other GPU"), subject(excluded));
+    }
+    error.hint("no option overrides the machine's settings; ask for other GPUs, or ask its administrator")
 }
 
 fn subject(gpus: &[&Gpu]) -> String {

@@ -3,8 +3,13 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
+use crate::grant::Id;
+use crate::ledger::Waiter;
 use crate::ledger::format::ClaimKind;
-use crate::policy::{Decision, Obstacle, Placement, Plan, PolicyInput, Reason, Verdict, Who};
+use crate::policy::{Decision, Obstacle, Placement, Plan, PolicyInput, Reason, Restraint, Verdict, Who};
+use crate::sys::process;
+use crate::sys::user::our_uid;
+use crate::text::{escape, plural};
 
 pub const UNSEEN: &str = "its GPUs cannot all be seen from here";
 
@@ -29,7 +34,13 @@ pub struct Explainer<'a> {
 impl Explainer<'_> {
     pub fn message(&self, verdict: &Verdict) -> WaitMessage {
         let reason = verdict.reason();
-        let nearest = match verdict.decision {
+        if let Some(restraint) = reason.restraint {
+            return WaitMessage::new(
+                self.restraint(restraint, &verdict.waiter),
+                (3, std::mem::discriminant(&restraint)),
+            );
+        }
+        let deciding = match verdict.decision {
             Decision::Start { .. } if verdict.has_say => return WaitMessage::new("its turn has come".to_owned(), 0),
             Decision::Start { .. } => {
                 return WaitMessage::new(
@@ -37,9 +48,9 @@ impl Explainer<'_> {
                     1,
                 );
             }
-            Decision::Wait { .. } => reason.nearest(),
+            Decision::Wait { .. } => reason.deciding(),
         };
-        let Some((gpu, obstacle)) = nearest else {
+        let Some((gpu, obstacle)) = deciding else {
             return WaitMessage::new(UNSEEN.to_owned(), 2);
         };
         let count = match reason.needed {
@@ -70,6 +81,31 @@ impl Explainer<'_> {
         format!("{} {outcome}", self.gpu(gpu))
     }
 
+    fn restraint(&self, restraint: Restraint, waiter: &Waiter) -> String {
+        let whose = self.whose(waiter.ticket.user);
+        match (restraint, &waiter.record.after[..]) {
+            (Restraint::After, &[job]) => format!("held back by --after until {} has succeeded", self.awaited(job)),
+            (Restraint::After, jobs) => format!("held back by --after until {} jobs have succeeded", jobs.len()),
+            (Restraint::MaxJobs { running, most }, _) => {
+                let (name, verb) = (escape(waiter.record.label.text(), 32), if running == 1 { "is" } else { "are" });
+                format!("held back by --max-jobs {most}: {running} of {whose} jobs named {name} {verb} running")
+            }
+            (Restraint::Quota { in_use, quota }, _) => {
+                format!("held back by {quota}: {whose} jobs are on {}", plural(in_use, "GPU"))
+            }
+        }
+    }
+
+    fn awaited(&self, job: Id) -> String {
+        let PolicyInput { entries, records, .. } = self.input;
+        let running = entries.claims.iter().position(|claim| claim.id == job).map(|it| self.who(Who::Claim(it)));
+        let waiting = || {
+            let waiter = records.awake_waiter(*entries.tickets.iter().find(|ticket| ticket.id == job)?).ok()??;
+            Some(self.job(waiter.ticket.user, waiter.record.label.text(), waiter.pid))
+        };
+        running.or_else(waiting).unwrap_or_else(|| format!("job {job}"))
+    }
+
     fn gpu(&self, gpu: usize) -> String {
         format!("GPU {}", self.input.snapshot.gpus[gpu].label())
     }
@@ -95,6 +131,9 @@ impl Explainer<'_> {
             Obstacle::Busy(who) => format!("is in use by {}", self.who(who)),
             Obstacle::Unexplained(amount) => format!("has {amount} in use by no visible process"),
             Obstacle::LoadUnknown => "does not report its load".to_owned(),
+            Obstacle::TooSmall => format!("is too small, with {}", self.input.snapshot.gpus[gpu].memory.usable()),
+            Obstacle::OverQuota => "would be one more than the quota allows".to_owned(),
+            Obstacle::HeldBack => "is not considered while the launch is held back".to_owned(),
             Obstacle::OutsideParent => "is outside the enclosing job's claim".to_owned(),
             Obstacle::Fault => {
                 self.input.snapshot.gpus[gpu].fault.as_ref().map(ToString::to_string).unwrap_or_default()
@@ -110,14 +149,28 @@ impl Explainer<'_> {
         match who {
             Who::Claim(claim) => {
                 let claim = &self.input.entries.claims[claim];
-                self.names.job(claim.user, claim.record.label.text(), claim.pid)
+                let purpose = claim.record.for_job.as_ref().map(|name| format!(" for {}", escape(name, 32)));
+                self.job(claim.user, claim.record.label.text(), claim.pid) + &purpose.unwrap_or_default()
             }
             Who::Waiter(verdict) => {
                 let waiter = &self.plan.verdicts[verdict].waiter;
-                self.names.job(waiter.ticket.user, waiter.record.label.text(), waiter.pid)
+                self.job(waiter.ticket.user, waiter.record.label.text(), waiter.pid)
             }
-            Who::Process(pid) if self.input.snapshot.pids_are_ours => self.names.process(pid),
+            Who::Process(pid) if self.input.snapshot.pids_are_ours => match process::owner(pid).zip(process::name(pid))
+            {
+                Some((owner, name)) => self.job(owner.uid, &name, Some(pid)),
+                None => format!("PID {pid}"),
+            },
             Who::Process(pid) => format!("the host's PID {pid}"),
         }
+    }
+
+    fn job(&self, user: u32, name: &str, pid: Option<u32>) -> String {
+        let pid = pid.map(|pid| format!(" (PID {pid})")).unwrap_or_default();
+        format!("{} {}{pid}", self.whose(user), escape(name, 32))
+    }
+
+    fn whose(&self, user: u32) -> String {
+        if user == our_uid() { "your".to_owned() } else { format!("{}'s", self.names.user(user)) }
     }
 }

@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::delay::{Attempt, Delay, Interruption};
 use super::enclosing::Enclosing;
+use super::machine;
 use super::spec::ClaimSpec;
 use crate::error::{Error, Result};
 use crate::gpu::visible::{self, VisibleGpus};
@@ -12,9 +13,18 @@ use crate::keeper::probe;
 use crate::ledger::Claim;
 use crate::policy::enclosing;
 use crate::policy::never::{self, Never};
-use crate::request::{Ids, Request};
+use crate::request::{Ids, Quota, Request};
+use crate::settings::Settings;
 use crate::units::Mib;
 use crate::view;
+
+/// All that narrows the choice, other than an enclosing job.
+#[derive(Clone, Copy)]
+pub struct Limits<'a> {
+    pub spec: &'a ClaimSpec<'a>,
+    pub visible: &'a VisibleGpus,
+    pub settings: &'a Settings,
+}
 
 pub struct Bounds {
     /// Why each GPU is out of bounds, if it is.
@@ -27,26 +37,38 @@ pub struct Bounds {
 impl Bounds {
     /// Fails if no amount of waiting would do. One who `has_waited` gives a lost GPU time to return.
     pub fn check(
-        spec: &ClaimSpec<'_>,
-        visible: &VisibleGpus,
+        limits: Limits<'_>,
         enclosing: &Enclosing<'_>,
         snapshot: &Snapshot,
         has_waited: bool,
     ) -> Attempt<Self> {
-        let (request, parent) = (&spec.options.request, enclosing.parent);
-        let mut bounds = Self::barring(snapshot, parent, |gpu| bar(spec, visible, parent, gpu));
-        if let Err(never) = never::check(request, &bounds.allowed, parent, snapshot) {
-            let error = view::never::explain(&never, snapshot, &bounds.bars, parent.is_some());
+        let (spec, parent) = (limits.spec, enclosing.parent);
+        let (request, quota) = (&spec.options.request, limits.quota(parent));
+        let mut bounds = Self::barring(snapshot, parent, |gpu| limits.bar(parent, gpu));
+        if let Err(never) = never::check(request, quota, &bounds.allowed, parent, snapshot) {
+            let error = bounds.explain(&never, limits, parent, snapshot);
             let is_unreadable = snapshot.gpus.iter().any(|gpu| matches!(gpu.fault, Some(Fault::Unreadable(_))));
             let may_pass = is_unreadable || (has_waited && !matches!(never, Never::TooLarge { .. }));
-            bounds = Self::beside(spec, visible, enclosing, snapshot).ok_or_else(|| -> Interruption {
-                let fits = |request| never::check(request, &bounds.allowed, parent, snapshot).is_ok();
+            bounds = Self::beside(limits, enclosing, snapshot).ok_or_else(|| -> Interruption {
+                let fits = |request| never::check(request, quota, &bounds.allowed, parent, snapshot).is_ok();
                 spec.has_too_many_ranks.set(spec.request_of_each.is_some_and(fits));
                 if may_pass { Delay::Passing(error).into() } else { error.into() }
             })?;
         }
         check_options(spec, &bounds.allowed, snapshot)?;
         Ok(bounds)
+    }
+
+    /// Blames the machine's settings where the request could be met but for them.
+    fn explain(&self, never: &Never, limits: Limits<'_>, parent: Option<&Claim>, snapshot: &Snapshot) -> Error {
+        let (error, bar) = (view::never::explain(never, snapshot, &self.bars, parent.is_some()), limits.exclusion());
+        let barred = snapshot.gpus.iter().zip(&self.bars).filter(|(_, it)| it.as_ref() == Some(&bar));
+        let excluded: Vec<&Gpu> = barred.map(|(gpu, _)| gpu).collect();
+        let all: Vec<Uuid> = self.allowed.iter().chain(excluded.iter().map(|gpu| &gpu.uuid)).cloned().collect();
+        match never::check(&limits.spec.options.request, limits.quota(parent), &all, parent, snapshot) {
+            Ok(()) => view::never::blame_settings(error, never, &excluded, &bar),
+            Err(_) => error,
+        }
     }
 
     /// Rules out the GPUs on which the memory of a pick's own callers leaves too little.
@@ -88,23 +110,18 @@ impl Bounds {
         });
         let (_, most) = never::bounds(request, &self.allowed, snapshot);
         let is_enough =
-            most <= narrowed.allowed.len() && never::check(request, &narrowed.allowed, parent, snapshot).is_ok();
+            most <= narrowed.allowed.len() && never::check(request, None, &narrowed.allowed, parent, snapshot).is_ok();
         if is_enough { narrowed } else { self }
     }
 
     /// For a claim of our own, where the variable does not bind us to an ancestor's and they leave room for one.
-    fn beside(
-        spec: &ClaimSpec<'_>,
-        visible: &VisibleGpus,
-        enclosing: &Enclosing<'_>,
-        snapshot: &Snapshot,
-    ) -> Option<Self> {
-        let request = &spec.options.request;
+    fn beside(limits: Limits<'_>, enclosing: &Enclosing<'_>, snapshot: &Snapshot) -> Option<Self> {
+        let (request, quota) = (&limits.spec.options.request, limits.quota(None));
         let is_taken = |gpu: &Gpu| !enclosing::leaves_room(&enclosing.ancestors, request, gpu);
         let bounds = Self::barring(snapshot, None, |gpu| {
-            bar(spec, visible, None, gpu).or_else(|| is_taken(gpu).then(|| "taken by the enclosing job".to_owned()))
+            limits.bar(None, gpu).or_else(|| is_taken(gpu).then(|| "taken by the enclosing job".to_owned()))
         });
-        (!enclosing.is_named && never::check(request, &bounds.allowed, None, snapshot).is_ok()).then_some(bounds)
+        (!enclosing.is_named && never::check(request, quota, &bounds.allowed, None, snapshot).is_ok()).then_some(bounds)
     }
 
     fn barring(snapshot: &Snapshot, parent: Option<&Claim>, bar: impl Fn(&Gpu) -> Option<String>) -> Self {
@@ -136,12 +153,25 @@ pub fn inherited(cx: Context<'_>, snapshot: &Snapshot, is_nested: bool) -> Resul
     Ok(visible)
 }
 
-/// Why `gpu` is out of bounds, if it is.
-fn bar(spec: &ClaimSpec<'_>, visible: &VisibleGpus, parent: Option<&Claim>, gpu: &Gpu) -> Option<String> {
-    let is_outside_parent = parent.is_some_and(|parent| parent.share_of(&gpu.uuid).is_none());
-    (is_outside_parent.then(|| "outside the enclosing job's claim".to_owned()))
-        .or_else(|| spec.taken.contains(&gpu.uuid).then(|| "held already".to_owned()))
-        .or_else(|| visible.bars(gpu, &spec.options.filter))
+/// A step is no new job, so the machine's settings do not bind it.
+impl Limits<'_> {
+    fn quota(self, parent: Option<&Claim>) -> Option<Quota> {
+        Quota::lower(self.spec.options.own.quota, self.settings.quota.filter(|_| parent.is_none()))
+    }
+
+    fn exclusion(self) -> String {
+        format!("excluded by the machine's settings in {}", self.settings.source())
+    }
+
+    /// Why `gpu` is out of bounds, if it is.
+    fn bar(self, parent: Option<&Claim>, gpu: &Gpu) -> Option<String> {
+        let Self { spec, visible, settings } = self;
+        let is_outside_parent = parent.is_some_and(|parent| parent.share_of(&gpu.uuid).is_none());
+        (is_outside_parent.then(|| "outside the enclosing job's claim".to_owned()))
+            .or_else(|| spec.taken.contains(&gpu.uuid).then(|| "held already".to_owned()))
+            .or_else(|| visible.bars(gpu, &spec.options.filter))
+            .or_else(|| (parent.is_none() && machine::excludes(settings, gpu)).then(|| self.exclusion()))
+    }
 }
 
 /// Refuses options that these GPUs cannot serve.

@@ -91,6 +91,7 @@ impl Decider {
             Some(Decision::Wait { closes, .. }) if !closes.is_empty() => {
                 self.closed = (look.uuids(closes.iter().copied()), Moment::now())
             }
+            Some(Decision::Wait { reason, .. }) if reason.restraint.is_some() => self.closed.0.clear(),
             _ if (self.closed.1 + self.closure_linger).has_passed() => self.closed.0.clear(),
             _ => {}
         }

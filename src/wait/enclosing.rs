@@ -5,8 +5,8 @@ use crate::gpu::slurm;
 use crate::grant::{CLAIM, Id};
 use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
+use crate::owners;
 use crate::policy::enclosing;
-use crate::sys::process::lineage;
 use crate::sys::startup::variable;
 use crate::sys::user::our_uid;
 
@@ -34,9 +34,7 @@ impl<'a> Enclosing<'a> {
         }
         let lender = |id: Id| lenders.iter().copied().find(|claim| claim.id == id);
         let named = variable(CLAIM).and_then(|id| lender(id.parse().ok()?));
-        // A nested gpurun that was exec'd shares its parent's PID, and is the younger claim.
-        let held_by = |pid: u32| lenders.iter().rev().copied().filter(move |claim| claim.pid == Some(pid));
-        let ancestors: Vec<&Claim> = lineage(std::process::id()).flat_map(held_by).collect();
+        let ancestors: Vec<&Claim> = owners::held_by_ancestors(std::process::id(), claims).filter(can_lend).collect();
         let is_in_named = |claim: &&Claim| named.is_none_or(|named| enclosing::is_within(claim, named.id, claims));
         Self { parent: ancestors.iter().copied().find(is_in_named).or(named), is_named: named.is_some(), ancestors }
     }

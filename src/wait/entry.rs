@@ -9,15 +9,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
+use super::bounds::Bounds;
+use super::look::Look;
 use super::spec::ClaimSpec;
 use crate::error::Result;
 use crate::gpu::{Fault, Snapshot};
 use crate::grant::{Id, Uuid};
 use crate::ledger::format::{FORMAT, Ticket, WaiterRecord};
 use crate::ledger::wake::{self, Wake, WakeSocket, Wakes};
-use crate::ledger::{Ledger, OwnedRecord, QueueRecords, Waiter};
+use crate::ledger::{Claim, Ledger, OwnedRecord, QueueRecords, Waiter};
+use crate::policy::first;
 use crate::sys::process::{self, boot_id, namespace};
 use crate::sys::user::our_uid;
+use crate::units::Moment;
 
 /// The same in every process of one build.
 fn digest(value: impl Hash) -> u64 {
@@ -36,8 +40,18 @@ pub enum Standing {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    /// The jobs of `--after`, by the digest of those that it found at first.
+    Awaiting(u64),
+    /// It has its place in the order of turns.
+    Joined,
+}
+
 pub struct QueueEntry {
     pub waiter: Waiter,
+    stage: Stage,
     filed: Option<(OwnedRecord, Ticket, WaiterRecord)>,
     socket: Option<WakeSocket>,
     stable_for: Duration,
@@ -64,11 +78,13 @@ impl QueueEntry {
             label: spec.label.clone(),
             delay_ms: Some(delay.as_millis().try_into().unwrap_or(u64::MAX)),
             request: Some(options.request.clone()),
+            own: options.own,
             ..WaiterRecord::default()
         };
         let ticket = Ticket { arrived: spec.arrived, id, user: our_uid(), scope: 0, class: 0 };
         Self {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },
+            stage: Stage::New,
             filed: None,
             socket,
             stable_for: options.stable_for,
@@ -77,17 +93,61 @@ impl QueueEntry {
         }
     }
 
+    /// Until none are left, our lane is that of the waiters who await the same jobs.
+    pub fn await_jobs(&mut self, jobs: Vec<Id>) {
+        if self.stage == Stage::New && !jobs.is_empty() {
+            self.stage = Stage::Awaiting(digest(&jobs));
+        }
+        self.waiter.record.after = jobs;
+    }
+
     /// One who has gathered GPUs is like nobody else, and so has a class of its own.
-    pub fn ask_for(&mut self, snapshot: &Snapshot, allowed: Vec<Uuid>, parent: Option<Id>, has_gathered: bool) {
+    pub fn ask_for(&mut self, snapshot: &Snapshot, claims: &[Claim], bounds: &Bounds, has_gathered: bool) {
         let Waiter { ticket, record, .. } = &mut self.waiter;
+        (record.allowed, record.parent) = (bounds.allowed.clone(), bounds.parent);
+        let barred = claims.iter().filter(|claim| claim.is_for_another_job(ticket.user, &record.label));
+        record.not_for_it = barred.map(|claim| claim.id).collect();
         let gpus: Vec<(&Uuid, u32, bool)> =
             snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
         self.view = digest((self.setting, gpus, &snapshot.driver));
         ticket.scope = self.view as u32;
         let own = (has_gathered.then_some(ticket.id), record.replaces, &record.processes);
-        let request = (&record.request, &allowed, parent, self.stable_for, own);
-        ticket.class = Ticket::class_of(digest(&allowed), digest(request));
-        (record.allowed, record.parent) = (allowed, parent);
+        // Jobs that differ only in a name that decides nothing stay in one line.
+        let limit = record.own.max_jobs.map(|_| record.label.text());
+        let rules = (record.own, limit, record.machine_quota, &record.after, &record.runs_under, &record.not_for_it);
+        let request = (&record.request, &record.allowed, record.parent, self.stable_for, own, rules);
+        let lane = match self.stage {
+            Stage::Awaiting(jobs) if !record.after.is_empty() => jobs,
+            _ => digest(&record.allowed),
+        };
+        ticket.class = Ticket::class_of(lane, digest(request));
+    }
+
+    /// Takes our place in the order of turns, once no job has to succeed first.
+    pub fn join(&mut self, look: &mut Look) -> Result<()> {
+        if self.has_joined() || !self.waiter.record.after.is_empty() {
+            return Ok(());
+        }
+        let launched = self.waiter.ticket.arrived;
+        if std::mem::replace(&mut self.stage, Stage::Joined) != Stage::New {
+            self.waiter.ticket.arrived = Moment::now();
+        }
+        if self.waiter.record.own.first {
+            first::go_ahead(look.input(), &mut self.waiter)?;
+        }
+        look.us = self.waiter.ticket;
+        self.waiter.record.launched = (look.us.arrived != launched).then_some(launched);
+        if let Some(&(_, before, _)) = self.filed.as_ref() {
+            self.file(&look.ledger)?;
+            self.announce(&look.ledger, &look.entries.tickets);
+            let mut later = look.entries.tickets.iter().filter(|it| **it > before && it.shares_lane_with(before));
+            later.find(|next| next.id != before.id && wake::send(next.id, Wake::YourTurn));
+        }
+        Ok(())
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.stage == Stage::Joined
     }
 
     /// The name of the driver's reader that our user's waiters in this scope share.
@@ -149,6 +209,13 @@ impl QueueEntry {
     /// Wakes the first other waiter of our scope, which is its watcher unless we are.
     pub fn wake_first_in_scope(&self, ledger: &Ledger, tickets: &[Ticket]) {
         self.wake_first(ledger, tickets, |ticket| (ticket.scope == self.waiter.ticket.scope).then_some(()));
+    }
+
+    /// Has all of our user's waiters look for themselves.
+    pub fn wake_our_users(&self, ledger: &Ledger) {
+        for ticket in ledger.tickets().unwrap_or_default().iter().filter(|it| it.user == self.waiter.ticket.user) {
+            wake::send(ticket.id, Wake::YourTurn);
+        }
     }
 
     /// Leaves the queue and says so.

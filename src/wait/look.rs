@@ -7,6 +7,7 @@ use crate::ledger::format::Ticket;
 use crate::ledger::{Entries, Ledger};
 use crate::owners::Owners;
 use crate::policy::{Decision, Plan, PolicyInput, Verdict};
+use crate::settings::Settings;
 use crate::units::Moment;
 
 pub struct Look {
@@ -21,6 +22,7 @@ pub struct Look {
     /// When the snapshot was complete.
     pub taken: Moment,
     pub owners: Owners,
+    pub settings: Settings,
     /// Why each GPU is out of bounds, if it is.
     pub bars: Vec<Option<String>>,
     /// Empty until the policy has decided.

@@ -1,5 +1,6 @@
 //! The loop that joins the driver, the ledger and the policy: observe, decide, then commit or sleep.
 
+mod after;
 mod bounds;
 mod commit;
 mod context;
@@ -12,6 +13,7 @@ mod exits;
 mod granted;
 mod holding;
 mod look;
+mod machine;
 mod observe;
 mod prompt;
 mod record;
@@ -32,6 +34,7 @@ use self::entry::{QueueEntry, Standing};
 pub use self::granted::Granted;
 use self::holding::Holding;
 use self::look::Look;
+pub use self::machine::apply_settings;
 use self::observe::Observer;
 use self::prompt::Waking;
 use self::report::Progress;
@@ -55,6 +58,8 @@ struct Wait<'a> {
     decider: Decider,
     holding: Holding<'a>,
     sleeper: Sleeper<'a>,
+    /// Until it has been called.
+    on_queued: Option<&'a dyn Fn()>,
 }
 
 /// `reader` is one that has been started already.
@@ -67,7 +72,8 @@ pub fn until_granted(
     let (progress, ledger_path) = (&Progress::new(spec, signals, reporter), &Ledger::path());
     let cx = Context { spec, signals, reporter, progress, ledger_path };
     let (observer, entry, decider) = (Observer::new(cx, reader), QueueEntry::new(spec), Decider::new(spec.options));
-    let mut wait = Wait { cx, entry, observer, decider, holding: Holding::new(cx), sleeper: Sleeper::new(cx) };
+    let (holding, sleeper) = (Holding::new(cx), Sleeper::new(cx));
+    let mut wait = Wait { cx, entry, observer, decider, holding, sleeper, on_queued: Some(spec.on_queued) };
     let outcome = wait.run();
     reporter.clear();
     if outcome.is_err() {
@@ -97,6 +103,7 @@ impl Wait<'_> {
     /// Observe, decide, then commit or sleep.
     fn step(&mut self) -> Attempt<Option<Granted>> {
         let mut look = self.observer.observe(&mut self.entry, self.holding.gathered.is_some())?;
+        self.entry.join(&mut look)?;
         let standing = self.decide(&mut look)?;
         match commit::wanted(self.cx.spec, &look, &self.holding) {
             Some(_) => self.commit(look, standing),
@@ -121,7 +128,7 @@ impl Wait<'_> {
     }
 
     fn commit(&mut self, mut look: Look, standing: Standing) -> Attempt<Option<Granted>> {
-        let Self { cx, entry, observer, decider, holding, sleeper } = self;
+        let Self { cx, entry, observer, decider, holding, sleeper, .. } = self;
         // Those ahead of us that may start too need not wait to be told until we have.
         if matches!(standing, Standing::Watcher) {
             sleeper.prompter.prompt(&look, Waking::All)?;
@@ -135,6 +142,10 @@ impl Wait<'_> {
             Commit::Outdated => return Ok(None),
         };
         entry.leave(&look.ledger, &look.entries.tickets);
+        if record.for_job.is_some() {
+            // Waiters that asked for the same until now may differ in whether they draw on it.
+            entry.wake_our_users(&look.ledger);
+        }
         cx.progress.report_each_gpu(&look);
         takeover::await_reservations(*cx, &record, &look)?;
         let (keeper, usable, waited) = (holding.keeper.take(), look.usable().len(), cx.progress.waited());
@@ -145,7 +156,7 @@ impl Wait<'_> {
     }
 
     fn sleep(&mut self, mut look: Look, mut standing: Standing) -> Attempt<()> {
-        let Self { cx, entry, observer, decider, holding, sleeper } = self;
+        let Self { cx, entry, observer, decider, holding, sleeper, on_queued } = self;
         holding.check_once(&look)?;
         if cx.spec.is_single_look() {
             cx.progress.report_reason(&look, &entry.waiter);
@@ -154,8 +165,10 @@ impl Wait<'_> {
         entry.waiter.record.closes = decider.closures(&look);
         entry.touch();
         observer.driver.share(entry.reader_name(cx.ledger_path));
-        if entry.file(&look.ledger)? {
-            (cx.spec.on_queued)();
+        let is_new = entry.file(&look.ledger)?;
+        on_queued.take().inspect(|tell| tell());
+        cx.progress.report_settings(&look.settings);
+        if is_new {
             // Nobody could wake us until now, so a change may have been missed. The watcher looks for it.
             look.entries.tickets = look.ledger.tickets()?;
             standing = entry.standing(&look.ledger, &look.entries.tickets)?;
@@ -191,6 +204,7 @@ impl Wait<'_> {
             _ if self.observer.has_looked() => {
                 self.entry.touch();
                 self.entry.file(&Ledger::open(ledger_path)?)?;
+                self.on_queued.take_if(|_| self.entry.has_joined()).inspect(|tell| tell());
             }
             _ => {}
         }

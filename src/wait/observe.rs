@@ -1,6 +1,6 @@
 //! Reads the ledger and the driver.
 
-use super::bounds::{self, Bounds};
+use super::bounds::{self, Bounds, Limits};
 use super::context::Context;
 use super::delay::{Attempt, Delay};
 use super::driver::DriverLink;
@@ -8,6 +8,7 @@ use super::enclosing::Enclosing;
 use super::entry::QueueEntry;
 use super::look::Look;
 use super::records::CachedRecords;
+use super::{after, machine};
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Extras;
 use crate::gpu::reader::Reader;
@@ -15,6 +16,7 @@ use crate::gpu::visible::VisibleGpus;
 use crate::ledger::{Entries, Ledger};
 use crate::owners;
 use crate::policy::Plan;
+use crate::settings;
 use crate::timing::SHORT_TICK;
 use crate::units::Moment;
 
@@ -40,7 +42,7 @@ impl<'a> Observer<'a> {
         let has_load = cx.spec.options.request.max_util.is_some();
         let (extras, reader) = (self.extras(has_load), self.driver.open()?);
         // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
-        let ledger = Ledger::open(cx.ledger_path)?;
+        let (settings, ledger) = (settings::read()?, Ledger::open(cx.ledger_path)?);
         let mut entries = ledger.entries_before(|| reader.order(extras))?;
         let (snapshot, taken) = self.driver.collect(extras)?;
         // A driver may take seconds to start, in which earlier arrivals have taken their places.
@@ -53,19 +55,41 @@ impl<'a> Observer<'a> {
             Some(visible) => visible,
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
-        let mut bounds = Bounds::check(cx.spec, visible, &enclosing, &snapshot, entry.has_waited())?;
+        let mut bounds = Bounds::check(
+            Limits { spec: cx.spec, visible, settings: &settings },
+            &enclosing,
+            &snapshot,
+            entry.has_waited(),
+        )?;
         let replaced = cx.spec.replaced(&entries.claims, &bounds.allowed);
         bounds = bounds.beside_callers(cx.spec, replaced, &snapshot)?;
         if let Some(replaced) = replaced {
             bounds = bounds.stay_on(replaced, &cx.spec.options.request, &entries.claims, &snapshot);
         }
-        let Bounds { bars, allowed, parent } = bounds;
-        entry.waiter.record.replaces = cx.spec.replaced(&entries.claims, &allowed).map(|claim| claim.id);
-        entry.waiter.record.processes = cx.spec.processes(&snapshot, &entries.claims);
-        entry.ask_for(&snapshot, allowed, parent, has_gathered);
+        let record = &mut entry.waiter.record;
+        record.replaces = cx.spec.replaced(&entries.claims, &bounds.allowed).map(|claim| claim.id);
+        record.processes = cx.spec.processes(&snapshot, &entries.claims);
+        record.machine_quota = settings.quota.filter(|_| bounds.parent.is_none());
+        record.runs_under = enclosing.ancestors.iter().filter(|_| bounds.parent.is_none()).map(|it| it.id).collect();
+        entry.await_jobs(after::awaited(cx.spec, entry, &ledger)?);
+        entry.ask_for(&snapshot, &entries.claims, &bounds, has_gathered);
         let (us, owners) = (entry.waiter.ticket, owners::find(&snapshot, &entries.claims));
-        let records = CachedRecords::new(ledger.clone());
-        Ok(Look { us, ledger, entries, records, snapshot, has_load, began, taken, owners, bars, plan: Plan::default() })
+        machine::apply_settings(&settings, &snapshot, &owners, &mut entries);
+        let (records, bars) = (CachedRecords::new(ledger.clone()), bounds.bars);
+        Ok(Look {
+            us,
+            ledger,
+            entries,
+            records,
+            snapshot,
+            has_load,
+            began,
+            taken,
+            owners,
+            settings,
+            bars,
+            plan: Plan::default(),
+        })
     }
 
     /// Reads the claims and the driver again, and leaves the queue and the plan as they were.
@@ -76,6 +100,7 @@ impl<'a> Observer<'a> {
             return Err(Delay::Passing(Error::no_gpu("the driver's list of GPUs keeps changing")).into());
         }
         look.owners = owners::find(&snapshot, &look.entries.claims);
+        machine::apply_settings(&look.settings, &snapshot, &look.owners, &mut look.entries);
         (look.snapshot, look.taken, look.has_load) = (snapshot, taken, with_load);
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::look::Look;
 use super::spec::ClaimSpec;
 use crate::gpu::slurm;
 use crate::ledger::Claim;
-use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Share};
+use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Label, Share};
 use crate::policy::Placement;
 use crate::request::HoldMode;
 use crate::sys::process::{Identity, boot_id};
@@ -33,6 +33,8 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
         label: spec.label.clone(),
         granted,
         stops_at: spec.max_time.filter(|_| is_final).map(|time| granted + time),
+        for_job: spec.for_job.filter(|_| is_final).map(Label::bounded),
+        ranks_of: (!spec.siblings.is_empty()).then_some(spec.id),
         slurm_job: slurm::job(),
         used_before: Vec::new(),
         ranks_on: placements.iter().map(|placement| placement.ranks).collect(),

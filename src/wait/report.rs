@@ -8,10 +8,12 @@ use super::look::Look;
 use super::spec::ClaimSpec;
 use crate::error::{Error, ErrorKind};
 use crate::ledger::Waiter;
-use crate::policy::Decision;
 use crate::policy::order::Order;
+use crate::policy::{Decision, Restraint};
 use crate::request::Verbosity;
+use crate::settings::Settings;
 use crate::sys::signals::Signals;
+use crate::text::escape;
 use crate::units::{Moment, format_duration};
 use crate::view::names::Names;
 use crate::view::reason::{Explainer, WaitMessage};
@@ -23,11 +25,13 @@ pub struct Progress<'a> {
     names: Names<'a>,
     /// Why we wait, for the message on giving up.
     reason: RefCell<Option<String>>,
+    /// As we last told of them.
+    settings: RefCell<Settings>,
 }
 
 impl<'a> Progress<'a> {
     pub fn new(spec: &'a ClaimSpec<'a>, signals: &'a Signals, reporter: &'a Reporter) -> Self {
-        Self { spec, reporter, names: Names::new(signals), reason: RefCell::default() }
+        Self { spec, reporter, names: Names::new(signals), reason: RefCell::default(), settings: RefCell::default() }
     }
 
     pub fn report_delay(&self, delay: &Delay) {
@@ -48,16 +52,28 @@ impl<'a> Progress<'a> {
         self.say(WaitMessage::new(text, std::mem::discriminant(delay)), || None);
     }
 
+    /// Passes on the machine's notice, and that its settings have broken, once each.
+    pub fn report_settings(&self, settings: &Settings) {
+        let told = self.settings.replace(settings.clone());
+        if let Some(notice) = settings.notice.as_ref().filter(|_| settings.notice != told.notice) {
+            self.reporter.say(&format!("notice: {}", escape(&notice.replace('\n', " "), 400)));
+        }
+        if let Some(fault) = settings.fault.as_ref().filter(|_| settings.fault != told.fault) {
+            self.reporter.warn(&format!("{fault}; the earlier settings stay in force"));
+        }
+    }
+
     pub fn report_reason(&self, look: &Look, us: &Waiter) {
         // Naming another user may take a helper and a directory server, which is too much for nobody to read.
         if self.spec.options.verbosity == Verbosity::Quiet && self.spec.deadline() == Moment::NEVER {
             return;
         }
-        let message = match look.plan.verdict_for(look.us) {
-            Some(verdict) => Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict),
-            None => return,
-        };
+        let Some(verdict) = look.plan.verdict_for(look.us) else { return };
+        let message = Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict);
         let place = || {
+            if verdict.reason().restraint == Some(Restraint::After) {
+                return None;
+            }
             let queue = Order::new(look.input(), Some(us)).rotation().ok()?;
             Some((queue.iter().position(|ticket| ticket.id == look.us.id)? + 1, queue.len()))
         };

@@ -1,5 +1,6 @@
 //! What a waiter sleeps on, and for how long at most. Pure: no clock, file or driver.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::gpu::Gpu;
@@ -37,17 +38,22 @@ pub fn watching(input: &PolicyInput<'_>, verdicts: &[Verdict], situation: Situat
     let is_ours = |it: Ticket| {
         if situation.is_watcher { it.scope == situation.us.scope } else { it.line() == situation.us.line() }
     };
+    let watched_for = || verdicts.iter().filter(|verdict| is_ours(verdict.waiter.ticket));
     // What stands in the way on each GPU, for us and for everyone whom we watch for.
-    let obstacles: Vec<(usize, Option<Obstacle>)> = verdicts
-        .iter()
-        .filter(|verdict| is_ours(verdict.waiter.ticket))
+    let obstacles: Vec<(usize, Option<Obstacle>)> = watched_for()
         .flat_map(|verdict| verdict.reason().each.iter().copied())
+        .filter(|(_, obstacle)| obstacle.is_none_or(|obstacle| obstacle.hangs_on_the_gpu()))
         .collect();
+    // These wait for jobs of their own, on whichever GPUs.
+    let held_back: HashSet<u32> =
+        watched_for().filter(|it| it.reason().restraint.is_some()).map(|it| it.waiter.ticket.user).collect();
     let is_wanted = |gpu: usize| obstacles.iter().any(|&(wanted, _)| wanted == gpu);
     let gpus: Vec<(usize, &Gpu)> =
         input.snapshot.gpus.iter().enumerate().filter(|&(at, gpu)| gpu.fault.is_none() && is_wanted(at)).collect();
-    let is_relevant =
-        |claim: &&Claim| claim.id != situation.us.id && gpus.iter().any(|(_, gpu)| claim.share_of(&gpu.uuid).is_some());
+    let is_relevant = |claim: &&Claim| {
+        let is_on_a_wanted_gpu = gpus.iter().any(|(_, gpu)| claim.share_of(&gpu.uuid).is_some());
+        claim.id != situation.us.id && (is_on_a_wanted_gpu || held_back.contains(&claim.user))
+    };
     let claims: Vec<&Claim> = input.entries.claims.iter().filter(is_relevant).collect();
     let listed = gpus.iter().flat_map(|(_, gpu)| gpu.listed()).filter(|_| input.snapshot.pids_are_ours);
     let exits = claims.iter().filter_map(|claim| claim.pid).chain(listed.map(|process| process.pid)).collect();
@@ -160,7 +166,7 @@ mod tests {
         let record = WaiterRecord { request: Some(Default::default()), ..WaiterRecord::default() };
         let waiter =
             Waiter { ticket: Ticket { scope, class, ..Ticket::default() }, pid: None, record, is_suspended: false };
-        let reason = Reason { each: vec![(gpu, Some(obstacle))], needed: 1 };
+        let reason = Reason { each: vec![(gpu, Some(obstacle))], needed: 1, restraint: None };
         let decision = Decision::Wait { reason, closes: Vec::new(), gathers: Vec::new(), is_settling: false };
         Verdict { waiter, place: Default::default(), decision, qualifying: Vec::new(), has_say: true }
     }

@@ -1,7 +1,9 @@
 //! Sleeping between looks, for exactly as long as nothing that matters happens.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
+use super::after;
 use super::context::Context;
 use super::decide::Decider;
 use super::driver::DriverLink;
@@ -15,6 +17,7 @@ use crate::error::Result;
 use crate::grant::Uuid;
 use crate::ledger::Ledger;
 use crate::policy::Decision;
+use crate::settings::{self, Settings};
 use crate::sys::process::pidfd;
 use crate::sys::startup::trim_heap;
 use crate::timing::{HEARTBEAT, RELIEF_TICK, SHORT_TICK, TICK};
@@ -53,11 +56,20 @@ pub struct Sleeper<'a> {
     stirred: Moment,
     /// The last sleep ended only because somebody said that it is our turn.
     was_prompted: bool,
+    /// As the last look had them.
+    settings: Settings,
 }
 
 impl<'a> Sleeper<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, prompter: Prompter::default(), exits: Exits::default(), stirred: Moment(0), was_prompted: false }
+        Self {
+            cx,
+            prompter: Prompter::default(),
+            exits: Exits::default(),
+            stirred: Moment(0),
+            was_prompted: false,
+            settings: Settings::default(),
+        }
     }
 
     /// Returns when the next look is due.
@@ -72,6 +84,7 @@ impl<'a> Sleeper<'a> {
         let keeps_gpus =
             is_settling || upkeep.holding.gathered.is_some() || !upkeep.entry.waiter.record.closes.is_empty();
         let was_prompted = std::mem::take(&mut self.was_prompted);
+        self.settings.clone_from(&look.settings);
         let next_prompt = match standing {
             Standing::Watcher => {
                 self.prompter.prompt(&look, if was_prompted { Waking::IfChanged } else { Waking::All })?
@@ -80,7 +93,7 @@ impl<'a> Sleeper<'a> {
             Standing::Follower { backlog: 1.., .. } if !was_prompted && !keeps_gpus => Moment::NEVER,
             Standing::Follower { .. } => self.prompter.prompt(&look, Waking::Nobody)?,
         };
-        let next_look = self.cx.spec.options.interval.map(|interval| look.taken + interval);
+        let next_look = self.cx.spec.options.interval.map(|interval| (look.taken + interval, look.ledger.clone()));
 
         if matches!(standing, Standing::Follower { .. }) && !keeps_gpus {
             decider.stop_watching();
@@ -94,7 +107,13 @@ impl<'a> Sleeper<'a> {
                 self.watch(look, matches!(standing, Standing::Watcher), until, &upkeep)?;
             }
         }
-        next_look.map_or(Ok(()), |next_look| self.pause(next_look, &mut upkeep))
+        next_look.map_or(Ok(()), |(next_look, ledger)| self.pause(next_look, &ledger, &mut upkeep))
+    }
+
+    /// Whether something has changed that nobody wakes us for: the settings, or the jobs that we await.
+    fn is_outdated(&self, entry: &QueueEntry, ledger: &Ledger) -> Result<bool> {
+        Ok(settings::read()? != self.settings
+            || after::awaited(self.cx.spec, entry, ledger)? != entry.waiter.record.after)
     }
 
     /// Until a wake-up, the exit of a job or a GPU process, or memory coming free.
@@ -121,10 +140,12 @@ impl<'a> Sleeper<'a> {
         let (ledger, stamp) = (look.ledger.clone(), look.ledger.stamp());
         drop(look);
         let woken_by = loop {
-            let woken_by = self.cx.signals.sleep(&sources, until.min(Moment::after(HEARTBEAT)))?;
+            let woken_by = self.cx.signals.sleep(&sources, until.min(Moment::after(tick(upkeep.entry, HEARTBEAT))))?;
             // Those in other network namespaces cannot wake us.
             if woken_by.is_some() || until.has_passed() || ledger.stamp() != stamp || !upkeep.entry.is_filed() {
                 break woken_by;
+            } else if self.is_outdated(upkeep.entry, &ledger)? {
+                break None;
             }
             upkeep.entry.touch();
             trim_heap();
@@ -138,10 +159,10 @@ impl<'a> Sleeper<'a> {
         Ok(())
     }
 
-    /// Sleeps through everything but signals and the timeout.
-    fn pause(&self, until: Moment, upkeep: &mut Upkeep<'_, '_>) -> Result<()> {
+    /// Sleeps through everything but signals, the timeout, and a change in what we may ask for.
+    fn pause(&self, until: Moment, ledger: &Ledger, upkeep: &mut Upkeep<'_, '_>) -> Result<()> {
         let until = until.min(self.cx.spec.deadline());
-        while !until.has_passed() {
+        while !until.has_passed() && !self.is_outdated(upkeep.entry, ledger)? {
             self.cx.signals.sleep(&[], until.min(Moment::after(TICK)))?;
             upkeep.heartbeat();
             self.cx.reporter.tick();
@@ -172,11 +193,11 @@ impl<'a> Sleeper<'a> {
             let (entry, exit) = (&*upkeep.entry, ahead.pid.and_then(|pid| pidfd(pid).ok()));
             let sources: Vec<BorrowedFd<'_>> =
                 exit.iter().map(AsFd::as_fd).chain(entry.wake_socket()).chain(spec.siblings.iter().copied()).collect();
-            let tick = if is_next { RELIEF_TICK } else { HEARTBEAT };
+            let tick = tick(entry, if is_next { RELIEF_TICK } else { HEARTBEAT });
             while signals.sleep(&sources, until.min(Moment::after(tick)))?.is_none() && !until.has_passed() {
                 entry.touch();
                 reporter.tick();
-                if !ledger.was_heard_from(ahead.ticket) || !entry.is_filed() {
+                if !ledger.was_heard_from(ahead.ticket) || !entry.is_filed() || self.is_outdated(entry, &ledger)? {
                     break;
                 }
             }
@@ -187,11 +208,16 @@ impl<'a> Sleeper<'a> {
                 break;
             }
             ledger = Ledger::open(ledger_path)?;
-            if upkeep.entry.file(&ledger)? {
+            if self.is_outdated(upkeep.entry, &ledger)? || upkeep.entry.file(&ledger)? {
                 break;
             }
             standing = upkeep.entry.standing(&ledger, &ledger.tickets()?)?;
         }
         Ok(())
     }
+}
+
+/// One that awaits other jobs asks after them more often than `usual`.
+fn tick(entry: &QueueEntry, usual: Duration) -> Duration {
+    if entry.has_joined() { usual } else { usual.min(TICK) }
 }

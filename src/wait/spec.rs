@@ -42,6 +42,8 @@ pub struct ClaimSpec<'a> {
     pub latest_end: Moment,
     pub hold: Option<HoldMode>,
     pub keep_warm: bool,
+    /// Of a reservation: the name of the only jobs that draw on it.
+    pub for_job: Option<&'a str>,
     /// How long the job may run.
     pub max_time: Option<Duration>,
     /// The jobs that must succeed first.
@@ -73,6 +75,7 @@ impl<'a> ClaimSpec<'a> {
             latest_end: Moment::NEVER,
             hold: None,
             keep_warm: false,
+            for_job: None,
             max_time: None,
             after: None,
             on_queued: &|| {},

@@ -1,8 +1,36 @@
 //! Whether the machine's settings can be read, and have only keys that this version knows.
 
-use super::finding::Finding;
+use itertools::Itertools;
+
+use super::finding::{Finding, warning};
 use crate::error::Result;
+use crate::settings::{self, KEYS, Settings};
+use crate::text::escape;
+use crate::units::format_duration;
 
 pub fn check() -> Result<Finding> {
-    Ok(Finding::Fine(String::new()))
+    let settings = settings::read()?;
+    if settings.path.is_none() {
+        return Ok(Finding::Fine(format!("there is no {}, and none is needed", settings.source())));
+    }
+    let summary = format!("{}: {}", settings.source(), in_force(&settings));
+    let unknown = |(key, line): &(String, usize)| format!("\nline {line}: '{}' is not known here", escape(key, 60));
+    match settings.unknown.iter().map(unknown).join("") {
+        none if none.is_empty() => Ok(Finding::Fine(summary)),
+        lines => warning(summary + &lines, &format!("this version reads {KEYS}, and passes over other keys")),
+    }
+}
+
+fn in_force(settings: &Settings) -> String {
+    let Settings { exclude, quota, max_time, ignore, dir, notice, .. } = settings;
+    let values = [
+        (!exclude.is_empty()).then(|| format!("exclude {}", exclude.iter().join(","))),
+        quota.map(|quota| format!("quota {quota}")),
+        max_time.map(|time| format!("max-time {}", format_duration(time))),
+        (!ignore.is_empty()).then(|| format!("ignore {}", ignore.join(","))),
+        dir.as_ref().map(|dir| format!("dir {}", dir.display())),
+        notice.as_ref().map(|notice| format!("notice \"{notice}\"")),
+    ];
+    let values = values.iter().flatten().map(|value| escape(value, 200)).join("; ");
+    if values.is_empty() { "nothing is set".to_owned() } else { values }
 }

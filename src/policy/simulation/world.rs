@@ -336,7 +336,7 @@ impl World {
         tickets.sort_unstable();
         let (claims, passed_over) =
             (self.running.iter().map(claim).collect(), self.passed_over.keys().copied().collect());
-        let entries = Entries { claims, tickets, passed_over };
+        let entries = Entries { claims, tickets, passed_over, ..Entries::default() };
         with(PolicyInput { snapshot: &snapshot, entries: &entries, records: self, owners: &owners, now: self.now })
     }
 
