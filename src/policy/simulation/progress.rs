@@ -68,7 +68,7 @@ fn no_card_is_ever_promised_more_than_it_has() {
 }
 
 /// By the truth, which the host sees, and on GPUs that nobody has closed.
-fn could_start(world: &World, verdicts: &[Verdict], job: &Job) -> bool {
+pub fn could_start(world: &World, verdicts: &[Verdict], job: &Job) -> bool {
     let closes = |verdict: &Verdict, gpu: &usize| matches!(&verdict.decision, Decision::Wait { closes, .. } if closes.contains(gpu));
     let is_open = |gpu: &usize| !verdicts.iter().any(|it| closes(it, gpu) || world.job(it).closes.contains(gpu));
     match job.parent {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::{bool, collection, option, sample};
 
-use crate::request::{Count, Request, Size};
+use crate::request::{Count, OwnRules, Request, Size};
 use crate::units::Mib;
 
 pub const LONGEST_JOB: Duration = Duration::from_secs(30);
@@ -18,6 +18,11 @@ pub struct Kind {
     pub container: u32,
     /// How many nested launches it makes. Each asks for half of its promise.
     pub steps: usize,
+    /// Its steps have the same rules and name.
+    pub own: OwnRules,
+    pub name: u8,
+    /// It runs after its user's previous job.
+    pub is_after: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -44,21 +49,37 @@ pub fn plain() -> impl Strategy<Value = Workload> {
 
 /// Also gathering, reservations, nesting, `--max-util` and containers.
 pub fn mixed() -> impl Strategy<Value = Workload> {
+    on_any_machine(mixed_kind)
+}
+
+/// Also `--first`, `--after`, `--max-jobs` and `--quota`.
+pub fn ruled() -> impl Strategy<Value = Workload> {
     on_any_machine(|gpus| {
-        let extras = (0..6_u8, sample::select(vec![0, 0, 0, 1, 2]));
-        let kind = (plain_kind(gpus), extras).prop_map(|(mut kind, (feature, container))| {
-            kind.container = container;
-            match feature {
-                0 | 1 => kind.request.gather = kind.request.count.is_several(),
-                2 => kind.request.reserve = true,
-                3 => kind.steps = 3,
-                4 => kind.request.max_util = Some(30),
-                _ => {}
-            }
-            kind
-        });
-        kind.boxed()
+        let limits = (option::weighted(0.4, 1..=2_u32), option::weighted(0.5, 0..=1_u32));
+        let kind = (mixed_kind(gpus), limits, bool::weighted(0.25), bool::weighted(0.2), 0..2_u8);
+        let rule = |(kind, (max_jobs, spare), first, is_after, name): (Kind, (_, Option<u32>), _, _, _)| {
+            let quota = spare.map(|spare| kind.request.count.bounds(0).0 as u32 + spare);
+            let own = if kind.request.reserve { OwnRules::default() } else { OwnRules { first, max_jobs, quota } };
+            Kind { own, name, is_after, ..kind }
+        };
+        kind.prop_map(rule).boxed()
     })
+}
+
+fn mixed_kind(gpus: usize) -> BoxedStrategy<Kind> {
+    let extras = (0..6_u8, sample::select(vec![0, 0, 0, 1, 2]));
+    let kind = (plain_kind(gpus), extras).prop_map(|(mut kind, (feature, container))| {
+        kind.container = container;
+        match feature {
+            0 | 1 => kind.request.gather = kind.request.count.is_several(),
+            2 => kind.request.reserve = true,
+            3 => kind.steps = 3,
+            4 => kind.request.max_util = Some(30),
+            _ => {}
+        }
+        kind
+    });
+    kind.boxed()
 }
 
 /// Jobs that share cards, half of them in containers, which count the others' memory twice.

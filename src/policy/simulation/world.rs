@@ -1,6 +1,6 @@
 //! A machine on which time jumps from event to event, and each waiter acts on its own view.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -9,17 +9,18 @@ use super::workload::{Kind, Workload};
 use crate::error::Result;
 use crate::gpu::{Gpu, Memory, Process, Role, Snapshot};
 use crate::grant::{Id, Uuid};
-use crate::ledger::format::{ClaimKind, ClaimRecord, Place, Share, Ticket, Turn, WaiterRecord};
+use crate::ledger::format::{ClaimKind, ClaimRecord, Label, Place, Share, Ticket, Turn, WaiterRecord};
 use crate::ledger::{Claim, Entries, QueueRecords, Waiter};
 use crate::owners::Owners;
 use crate::policy::deference::Deference;
-use crate::policy::{self, Decision, Extent, Placement, Plan, PolicyInput, Verdict, Viewpoint};
+use crate::policy::{self, Decision, Extent, Placement, Plan, PolicyInput, Verdict, Viewpoint, first};
 use crate::request::{Request, Size};
 use crate::timing::PASSED_OVER_FOR;
 use crate::units::{Mib, Moment};
 
 /// Any process loads its GPU this much.
 const LOAD: u32 = 90;
+const BOOTED: Moment = Moment(10_000_000_000);
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -29,6 +30,11 @@ pub struct Job {
     pub span: Duration,
     /// As its record shows them.
     pub closes: Vec<usize>,
+    pub launched: Moment,
+    /// The job that has yet to end before it joins the queue.
+    pub after: Option<Id>,
+    /// Where `--first` has put it.
+    since: Option<Moment>,
 }
 
 /// A job that has started, or a waiter that has gathered GPUs.
@@ -68,6 +74,14 @@ pub fn uuid(gpu: usize) -> Uuid {
 }
 
 impl Job {
+    fn new(ticket: Ticket, kind: Kind, parent: Option<Id>, span: Duration) -> Self {
+        Self { ticket, kind, parent, span, closes: Vec::new(), launched: ticket.arrived, after: None, since: None }
+    }
+
+    fn label(&self) -> Label {
+        Label::new(&self.kind.name.to_string(), None)
+    }
+
     pub fn id(&self) -> Id {
         self.ticket.id
     }
@@ -83,6 +97,10 @@ impl Job {
             parent: self.parent,
             delay_ms: Some(0),
             request: Some(self.kind.request.clone()),
+            label: self.label(),
+            own: self.kind.own,
+            after: self.after.into_iter().collect(),
+            since: self.since,
             ..WaiterRecord::default()
         };
         Waiter { ticket: self.ticket, pid: None, record, is_suspended: false }
@@ -101,7 +119,7 @@ impl QueueRecords for World {
 
 impl World {
     pub fn new(workload: &Workload) -> Self {
-        let mut arrived = Moment(0);
+        let (mut arrived, mut latest) = (BOOTED, HashMap::new());
         let mut coming: Vec<Job> = (1..)
             .zip(&workload.arrivals)
             .map(|(id, arrival)| {
@@ -109,7 +127,8 @@ impl World {
                 let kind = workload.kinds[arrival.kind].clone();
                 let class = class(&kind, arrival.kind as u64);
                 let ticket = Ticket { arrived, id: Id(id * 10), user: arrival.user, scope: kind.container, class };
-                Job { ticket, kind, parent: None, span: arrival.span, closes: Vec::new() }
+                let after = latest.insert(arrival.user, ticket.id).filter(|_| kind.is_after);
+                Job { after, ..Job::new(ticket, kind, None, arrival.span) }
             })
             .collect();
         coming.reverse();
@@ -141,6 +160,48 @@ impl World {
             check(self, &plan.verdicts);
         }
         panic!("it never ends: {:?}", self.waiting);
+    }
+
+    /// The first `count` jobs all plan on the empty machine, and then take the ledger's lock one after another. Returns
+    /// how many find there that their own rules hold them back.
+    pub fn launch_at_once(&mut self, count: usize) -> usize {
+        let mut plans = Vec::new();
+        while let Some(job) = self.coming.pop_if(|job| plans.len() < count && job.after.is_none()) {
+            self.now = job.launched;
+            let us = job.waiter();
+            let viewpoint = Viewpoint { us: &us, is_settled: &|_| true };
+            plans.push((
+                self.seen_from(0, |input| policy::plan(input, Some(viewpoint), Extent::Beyond(0)).unwrap()),
+                job,
+            ));
+        }
+        self.random.shuffle(&mut plans);
+        let mut held_back = 0;
+        for (plan, job) in plans {
+            let us = job.waiter();
+            let viewpoint = Viewpoint { us: &us, is_settled: &|_| true };
+            let verdict = self.seen_from(0, |input| policy::recheck(input, viewpoint, plan)).verdicts.remove(0);
+            held_back += usize::from(verdict.reason().restraint.is_some());
+            self.waiting.push(job);
+            self.follow(verdict);
+        }
+        self.next_due = self.now;
+        held_back
+    }
+
+    /// The running jobs that count towards the limits of `job`.
+    fn peers(&self, job: &Job) -> impl Iterator<Item = &Running> {
+        let is_peer = |it: &&Running| (it.job.ticket.user, it.job.parent) == (job.ticket.user, job.parent);
+        self.running.iter().filter(|it| it.kind == ClaimKind::Job).filter(is_peer)
+    }
+
+    pub fn gpus_in_use(&self, job: &Job) -> BTreeSet<usize> {
+        self.peers(job).flat_map(|running| &running.placements).map(|placement| placement.gpu).collect()
+    }
+
+    pub fn has_its_fill(&self, job: &Job) -> bool {
+        let namesakes = self.peers(job).filter(|it| it.job.kind.name == job.kind.name).count();
+        job.kind.own.max_jobs.is_some_and(|most| namesakes >= most as usize)
     }
 
     pub fn job(&self, verdict: &Verdict) -> &Job {
@@ -209,11 +270,38 @@ impl World {
         let mut ends = ends.into_iter();
         self.running.retain(|_| ends.next() > Some(self.now));
         self.passed_over.retain(|_, until| *until > self.now);
-        self.waiting.extend(self.coming.pop_if(|job| job.ticket.arrived <= self.now));
+        self.release();
+        if let Some(mut job) = self.coming.pop_if(|job| job.ticket.arrived <= self.now) {
+            job.after = job.after.filter(|&awaited| self.is_alive(awaited));
+            self.join(job);
+        }
         for running in self.running.iter_mut().filter(|it| it.kind == ClaimKind::Job && it.job.kind.steps == 0) {
             running.quarters = self.random.u64(..=4);
         }
         true
+    }
+
+    fn is_alive(&self, id: Id) -> bool {
+        self.waiting.iter().chain(self.running.iter().map(|it| &it.job)).any(|job| job.id() == id)
+    }
+
+    /// Lets those join the queue whose awaited job has ended.
+    fn release(&mut self) {
+        while let Some(free) = self.waiting.iter().position(|job| job.after.is_some_and(|it| !self.is_alive(it))) {
+            let job = self.waiting.remove(free);
+            let ticket = Ticket { arrived: self.now, class: job.ticket.class ^ lane_of(job.after), ..job.ticket };
+            self.join(Job { ticket, after: None, ..job });
+        }
+    }
+
+    fn join(&mut self, mut job: Job) {
+        job.ticket.class ^= lane_of(job.after);
+        if job.kind.own.first && job.after.is_none() {
+            let mut us = job.waiter();
+            self.seen_from(job.kind.container, |input| first::go_ahead(input, &mut us).unwrap());
+            (job.ticket, job.since) = (us.ticket, us.record.since);
+        }
+        self.waiting.push(job);
     }
 
     /// Lets one waiter do what its view tells it, as a race between their processes would. `false` if none has to.
@@ -283,6 +371,10 @@ impl World {
 
     fn start(&mut self, running: &Running) {
         let Running { job, placements, .. } = running;
+        let mut gpus = self.gpus_in_use(job);
+        gpus.extend(placements.iter().map(|placement| placement.gpu));
+        assert!(job.kind.own.quota.is_none_or(|quota| gpus.len() <= quota as usize), "{running:?} is over its quota");
+        assert!(!self.has_its_fill(job) && job.after.is_none(), "{running:?} starts too early");
         let turn =
             |placement: &Placement| Turn { uuid: uuid(placement.gpu), arrived: job.ticket.arrived, granted: self.now };
         self.turns
@@ -299,7 +391,7 @@ impl World {
                 Kind { request: Request { min_free: half, ..Request::default() }, allowed, steps: 0, ..job.kind };
             let (arrived, id) = (Moment(self.now.0 + step), Id(job.id().0 + step));
             let ticket = Ticket { arrived, id, class: class(&kind, 5000 + job.id().0), ..job.ticket };
-            self.waiting.push(Job { ticket, kind, parent: Some(job.id()), span: job.span / 3, closes: Vec::new() });
+            self.waiting.push(Job::new(ticket, kind, Some(job.id()), job.span / 3));
         }
         self.started.push(running.clone());
     }
@@ -370,11 +462,17 @@ fn class(kind: &Kind, request: u64) -> u64 {
     Ticket::class_of(kind.allowed.iter().map(|gpu| 1 << gpu).sum(), request << 16)
 }
 
+/// Sets those who await a job apart from all other lanes.
+fn lane_of(awaited: Option<Id>) -> u64 {
+    Ticket::class_of(awaited.map_or(0, |job| job.0 << 6), 0)
+}
+
 fn claim(running: &Running) -> Claim {
     let share = |&Placement { gpu, mib, whole, parent, .. }: &Placement| Share { uuid: uuid(gpu), mib, whole, parent };
     let record = ClaimRecord {
         gpus: running.placements.iter().map(share).collect(),
         kind: running.kind,
+        label: running.job.label(),
         place: running.place,
         granted: running.started,
         ..ClaimRecord::default()
