@@ -185,3 +185,27 @@ fn so_does_one_that_calls_pick_without_naming_itself() {
     let shell = shell.proceed().until_prints("picked");
     assert!(shell.stdout().lines().nth(2).unwrap().parse::<u64>().unwrap() >= 18432);
 }
+
+#[test]
+fn a_reservation_for_one_job_is_drawn_on_by_that_name_alone() {
+    let host = patient_host(["24G"]);
+    let busy = host.launch("").until_running();
+    let hold = host.start("gpurun hold --for-job big").until_queued();
+    // They ask for the same, and the second must not be left behind the first.
+    let [small, big] = ["small", "big"].map(|name| host.launch(&format!("--name {name}")).until_queued());
+    busy.finish();
+    let hold = hold.until_says("only for jobs named big");
+    big.until_running().finish().succeeds();
+    let small = small.until_says(&format!("GPU 0 is held by your hold (PID {}) for big", hold.pid()));
+    hold.kill();
+    small.until_running();
+    host.run("gpurun hold --for-job ''").fails(125, "--for-job needs a name");
+}
+
+#[test]
+fn an_exclusive_reservation_says_that_it_has_the_whole_card() {
+    let host = patient_host(["24G"]);
+    let _hold = reserve(&host, "-m 10G -x").until_says("unshared, 23.5 GiB");
+    until_holding(&host, 0, WHOLE);
+    assert_eq!(host.status()["claims"][0]["memory_mib"], ALL);
+}

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::support::{ALICE, BOB, CAROL, Host, Job, is_root, skip, until};
 
 /// Ends jobs as they start, and returns their positions in the order in which they did.
-fn starting_order(jobs: Vec<Job>) -> Vec<usize> {
+pub fn starting_order(jobs: Vec<Job>) -> Vec<usize> {
     let mut jobs: Vec<(usize, Job)> = jobs.into_iter().enumerate().collect();
     let mut order = Vec::new();
     while !jobs.is_empty() {

@@ -64,3 +64,34 @@ fn the_released_version_counts_a_claim_that_outlasts_its_command() {
     script.release();
     next.finish().succeeds();
 }
+
+#[test]
+fn the_released_version_does_not_wait_for_a_waiter_that_is_held_back() {
+    for rule in ["--max-jobs 1", "--quota 1"] {
+        let Some(host) = host(["24G"; 2]) else { return skip(&format!("root and {RELEASED}")) };
+        let running = host.start_as(ALICE, "released gpusim job say=running wait").until_running();
+        let held_back = host.launch_as(ALICE, rule).until_says("held back");
+        for user in [ALICE, BOB] {
+            host.start_as(user, "released --no-wait true").finish().succeeds();
+        }
+        running.finish();
+        held_back.until_running();
+    }
+}
+
+#[test]
+fn a_waiter_with_a_limit_is_not_starved_by_the_released_version() {
+    let Some(host) = host(["24G"; 2]) else { return skip(&format!("root and {RELEASED}")) };
+    let stream = "sh -c 'while released -q -m 10G gpusim job use=10G say=small sleep=150; do :; done'";
+    let streams = [(); 6].map(|()| host.start_as(BOB, stream)).map(|stream| stream.until_prints("small"));
+    host.start_as(ALICE, "gpurun -n 2 --quota 2 --first gpusim job use=23G").finish().succeeds();
+    assert!(streams.iter().all(|stream| !stream.has_ended()));
+}
+
+#[test]
+fn the_released_version_does_not_wait_for_a_job_that_a_reservation_is_not_for() {
+    let Some(host) = host(["24G"]) else { return skip(&format!("root and {RELEASED}")) };
+    let _hold = host.start_as(ALICE, "gpurun hold -m 4G --for-job big").until_says("holding");
+    let _other = host.launch_as(ALICE, "").until_says("is held by your hold");
+    host.start_as(BOB, "released --no-wait -m 4G true").finish().succeeds();
+}

@@ -161,3 +161,33 @@ fn fallback_cpu_runs_without_a_gpu_and_says_so() {
     host.run(&format!("gpurun -t 1 {show}")).succeeds().prints("[] 0").says("running without a GPU: gave up");
     assert!(host.waiter_files().is_empty());
 }
+
+#[test]
+fn the_reason_is_never_a_card_that_is_too_small_to_matter() {
+    let host = Host::with_gpus(["16G", "80G"]).instant();
+    let _owner = host.launch("--only 1 --name big").until_running();
+    (host.run("gpurun -v --no-wait -m 16G true"))
+        .fails(124, "cannot start now: GPU 1 is claimed by your big")
+        .says("GPU 0 is too small, with 15.5 GiB");
+}
+
+#[test]
+fn the_reason_for_several_gpus_is_the_last_of_them_that_will_be_ready() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let _jobs = ["--only 0 -m 14G", "--only 1 --name big"].map(|options| host.launch(options).until_running());
+    host.run("gpurun --no-wait -m 10G true").fails(124, "GPU 0 has 9.5 GiB of 10 GiB available");
+    host.run("gpurun --no-wait -m 10G -n 2 true").fails(124, "0 of 2 GPUs ready; GPU 1 is claimed by your big");
+}
+
+#[test]
+fn the_reason_on_one_gpu_is_whatever_has_most_of_it() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _small = host.launch("-m 1G --name small").until_running();
+    let stranger = host.stranger(0, "name=large use=20G");
+    host.run("gpurun --no-wait true").fails(124, "GPU 0 is in use by your large");
+    host.sim("set 0 load=90");
+    host.run("gpurun --no-wait -m 1G --max-util 10 true").fails(124, "is at 90% load");
+    stranger.finish();
+    host.sim("set 0 ghost=20G");
+    assert!(!host.run("gpurun --no-wait -m 10G true").fails(124, "of 10 GiB available").stderr.contains("has most"));
+}
