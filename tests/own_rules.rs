@@ -154,3 +154,42 @@ fn limits_count_only_ones_own_jobs_and_status_says_whose() {
     let _waiter = host.launch_as(BOB, "--quota 1").until_says("your jobs are on 1 GPU");
     assert_eq!(host.status()["queue"][0]["reason"], "held back by --quota 1: 61002's jobs are on 1 GPU");
 }
+
+/// A detached job that ends with `status` once there is a file called `go`.
+fn detach_prerequisite(host: &Host, options: &str, status: u8) {
+    let command = format!("sh -c 'for _ in $(seq 3000); do [ -e go ] && break; sleep 0.02; done; exit {status}'");
+    host.run(&format!("gpurun -d --name prep {options} {command}")).succeeds();
+}
+
+#[test]
+fn waiters_under_after_join_behind_everyone_and_in_their_own_order() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    detach_prerequisite(&host, "--only 1", 0);
+    let busy = host.launch("--only 0").until_running();
+    let reason = "held back by --after until your prep";
+    let after = |size: usize| host.launch(&format!("--only 0 -m {} --after prep", 20000 + size)).until_says(reason);
+    let mut jobs: Vec<Job> = (0..8).map(after).collect();
+    jobs.push(host.launch("--only 0").until_queued());
+    let held_back = || {
+        let status = host.status();
+        status["queue"].as_array().unwrap().iter().filter(|it| it["reason"].to_string().contains("--after")).count()
+    };
+    assert_eq!(held_back(), 8);
+    host.run("touch go");
+    until("all have joined", || held_back() == 0 && host.waiter_files().len() == 9);
+    busy.finish();
+    assert_eq!(starting_order(jobs), [8, 0, 1, 2, 3, 4, 5, 6, 7]);
+}
+
+#[test]
+fn a_waiter_under_after_keeps_no_gpu_and_ends_when_the_job_fails() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    detach_prerequisite(&host, "", 3);
+    host.run("gpurun --after prep -m 100G true").fails(125, "can ever have");
+    let waiters = ["", "--first", "--hold -n 2", "--interval 1h"].map(|it| host.launch(&format!("--after prep {it}")));
+    let waiters = waiters.map(Job::until_queued);
+    assert_eq!(host.chosen(""), Some(vec![1]));
+    host.run("touch go");
+    waiters.into_iter().for_each(|waiter| drop(waiter.finish().fails(125, "prep")));
+    assert!(host.waiter_files().is_empty());
+}
