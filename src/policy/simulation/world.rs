@@ -448,7 +448,7 @@ impl World {
             slice: None,
             name: Some(self.sizes[gpu].to_string()),
             fault: None,
-            memory: Memory { total: self.sizes[gpu], reserved: Some(Mib::ZERO), free, is_unified: false },
+            memory: Memory { total: self.sizes[gpu], reserved: Some(Mib::ZERO), free, ..Memory::default() },
             load: Some(if all.is_empty() { 0 } else { LOAD }),
             processes: Some(
                 listed.map(|&(pid, used, _)| Process { pid, used: Some(used), role: Role::Compute }).collect(),
