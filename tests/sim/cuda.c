@@ -3,8 +3,10 @@
 
 #include <ctype.h>
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #pragma GCC visibility push(default)
 
@@ -51,12 +53,34 @@ static int by_uuid(const char *entry, const int *cards, int count) {
     return found;
 }
 
+static int finds_mps_daemon(void) {
+    char path[4096];
+    const char *folder = getenv("CUDA_MPS_PIPE_DIRECTORY");
+    return folder && snprintf(path, sizeof path, "%s/control", folder) > 0 && !access(path, F_OK);
+}
+
+/* Before driver 570 a process that could see a MIG slice sees that one alone, and since then one of each GPU instance. */
+static void drop_hidden_slices(void) {
+    int kept = 0;
+    for (int i = 0; i < device_count; i++) {
+        int gpu = devices[i], is_second = 0;
+        if (machine->driver < 570 && machine->gpu[gpu].parent >= 0) {
+            devices[0] = gpu, kept = 1;
+            break;
+        }
+        for (int k = 0; k < kept; k++) is_second |= machine->gpu[devices[k]].instance == machine->gpu[gpu].instance;
+        if (!is_second) devices[kept++] = gpu;
+    }
+    device_count = kept;
+}
+
 static int enumerate(void) {
     int all[MAX_GPUS], cards[MAX_GPUS], count = 0, visible = visible_cards(all);
     const char *order = getenv("CUDA_DEVICE_ORDER"), *mask = getenv("CUDA_VISIBLE_DEVICES");
     int by_speed = !order || strcmp(order, "PCI_BUS_ID");
+    int unserved = machine->mps_cards && finds_mps_daemon() ? ~machine->mps_cards : 0;
     for (int i = 0; i < visible; i++) {
-        if (machine->gpu[all[i]].error) continue;
+        if (machine->gpu[all[i]].error || unserved >> all[i] & 1) continue;
         int at = count++;
         for (; by_speed && at && machine->gpu[cards[at - 1]].speed < machine->gpu[all[i]].speed; at--) cards[at] = cards[at - 1];
         cards[at] = all[i];
@@ -72,9 +96,7 @@ static int enumerate(void) {
             if (devices[i] == usable(gpu)) return device_count = 0, INVALID_DEVICE;
         devices[device_count++] = usable(gpu);
     }
-    /* A process that could see a MIG slice sees that one alone. */
-    for (int i = 0; i < device_count; i++)
-        if (machine->gpu[devices[i]].parent >= 0) devices[0] = devices[i], device_count = 1;
+    drop_hidden_slices();
     return device_count ? SUCCESS : NO_DEVICE;
 }
 
@@ -89,6 +111,8 @@ static void inject(void) {
 int cuInit(unsigned flags) {
     if (flags || machine_attach(0)) return NO_DEVICE;
     if (machine->cuda_error || us) return machine->cuda_error;
+    if (finds_mps_daemon()) __atomic_add_fetch(&machine->mps_clients, 1, __ATOMIC_SEQ_CST);
+    while (machine->mps_busy && finds_mps_daemon()) pause_us(1000);
     int is_warm = 0;
     for (int c = 0; c < machine->clients && !is_warm; c++) is_warm = client_pid(c) >= 0;
     driver_delay(is_warm ? 11000 : 120000);

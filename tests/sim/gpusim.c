@@ -21,6 +21,7 @@
 static const char USAGE[] =
     "usage: gpusim init SIZE[:NAME]...       cards, like 24G or 81559M:H100\n"
     "       gpusim slice CARD SIZE...        put a card in MIG mode\n"
+    "       gpusim reset CARD                as nvidia-smi -r, which fails while NVML is open\n"
     "       gpusim set [GPU] FIELD=VALUE...  see machine.h\n"
     "       gpusim get [GPU] FIELD           also free, live_contexts and uuid\n"
     "       gpusim job STEP...               see run_step\n"
@@ -48,7 +49,8 @@ static struct gpu *add(const char *kind, const char *size) {
     snprintf(gpu->uuid, sizeof gpu->uuid, "%s-c4%02x1111-5bd9-8aa3-535a-c7cf37e619%02x", kind, position, position);
     snprintf(gpu->name, sizeof gpu->name, "%s", strchr(size, ':') ? strchr(size, ':') + 1 : "Simulated GPU");
     gpu->total = mib(size);
-    gpu->parent = -1;
+    gpu->parent = gpu->node = -1;
+    gpu->instance = gpu->minor = position;
     return gpu;
 }
 
@@ -61,11 +63,14 @@ static int *find_field(struct gpu *gpu, const char *field) {
         FIELD(gpu, recovery); FIELD(gpu, mode); FIELD(gpu, mig); FIELD(gpu, unlisted); FIELD(gpu, unified);
         FIELD(gpu, speed); FIELD(gpu, nvlink); FIELD(gpu, pcie); FIELD(gpu, contexts); FIELD(gpu, most_contexts);
         FIELD(gpu, sightings); FIELD(gpu, ooms); FIELD(gpu, kernels); FIELD(gpu, backward_frees); FIELD(gpu, most_held);
+        FIELD(gpu, instance); FIELD(gpu, minor); FIELD(gpu, node); FIELD(gpu, cached);
     } else {
         FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
         FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);
         FIELD(machine, mps); FIELD(machine, cgroup); FIELD(machine, inits); FIELD(machine, readings);
         FIELD(machine, cards); FIELD(machine, held_back); FIELD(machine, init_mib); FIELD(machine, strange_layout);
+        FIELD(machine, release); FIELD(machine, sandbox);
+        FIELD(machine, mps_cards); FIELD(machine, mps_busy); FIELD(machine, mps_clients);
     }
     die("no such field: ", field);
 }
@@ -228,11 +233,18 @@ int main(int argc, char **argv) {
     if (machine_attach(!strcmp(verb, "init"))) die("cannot open the file that GPUSIM names", "");
     if (!strcmp(verb, "init")) {
         machine->driver = 580;
+        machine->release = 95;
         machine->context_ms = 105;
         for (; *word; machine->cards++) add("GPU", *word++)->reserved = 480;
         return 0;
     }
     struct gpu *gpu = **word >= '0' && **word <= '9' ? &machine->gpu[atoi(*word++)] : NULL;
+    if (!strcmp(verb, "reset") && gpu) {
+        /* Long enough that a reader which is only being replaced by the next does not let it through. */
+        for (int ms = 0; ms < 100; ms++, pause_us(1000))
+            if (nvml_is_open()) die("in use by another client", "");
+        gpu->error = gpu->recovery = 0;
+    }
     for (; *word; word++) {
         if (!strcmp(verb, "set")) set(gpu, *word);
         else if (!strcmp(verb, "get")) get(gpu, *word);

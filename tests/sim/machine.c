@@ -67,6 +67,18 @@ struct client *machine_join(void) {
     return client;
 }
 
+enum { NVML_BYTE = 2 * MAX_CLIENTS + 4 };
+
+void machine_open_nvml(void) {
+    struct flock lock = byte(F_RDLCK, NVML_BYTE);
+    fcntl(file, F_SETLK, &lock);
+}
+
+int nvml_is_open(void) {
+    struct flock lock = byte(F_WRLCK, NVML_BYTE);
+    return !fcntl(file, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
 int gpu_free(int gpu) {
     int left = machine->gpu[gpu].total - machine->gpu[gpu].reserved - machine->gpu[gpu].ghost;
     for (int c = 0; machine->init_mib && c < machine->clients; c++) {
@@ -75,7 +87,9 @@ int gpu_free(int gpu) {
         break;
     }
     for (int c = 0; c < machine->clients; c++) {
-        int used = machine->client[c].used[gpu];
+        int used = 0;
+        for (int other = 0; other < machine->gpus; other++)
+            if (machine->gpu[other].instance == machine->gpu[gpu].instance) used += machine->client[c].used[other];
         if (used && client_pid(c) >= 0) left -= used;
     }
     return left > 0 ? left : 0;
@@ -97,11 +111,11 @@ void driver_delay(long us) {
     if (!machine->instant) pause_us(us);
 }
 
-static int may_open(int card) {
+static int may_open(int minor) {
     char path[4096];
     const char *folder = getenv("GPUSIM_DEV");
     if (!machine->cgroup || !folder) return 1;
-    snprintf(path, sizeof path, "%s/nvidia%d", folder, card);
+    snprintf(path, sizeof path, "%s/nvidia%d", folder, minor);
     int device = open(path, O_RDWR | O_CLOEXEC), is_denied = device < 0 && errno == EPERM;
     if (device >= 0) close(device);
     /* No driver is behind the device file, so only a cgroup's refusal counts. */
@@ -119,7 +133,7 @@ int visible_cards(int *cards) {
             listed |= strtol(start, &next, 10) == card && next != start;
             if (next == start) break;
         }
-        if (listed && may_open(card)) cards[count++] = card;
+        if (listed && may_open(machine->gpu[card].minor)) cards[count++] = card;
     }
     return count;
 }

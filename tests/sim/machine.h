@@ -20,6 +20,10 @@ struct gpu {
     int mode;      /* compute mode: 2 prohibited, 3 exclusive process */
     int mig;       /* in MIG mode */
     int parent;    /* a slice's card, else -1 */
+    int instance;  /* a slice's GPU instance, as the number in the machine of its first slice */
+    int minor;     /* the N of its /dev/nvidiaN */
+    int node;      /* the NUMA node that its memory is, else -1 */
+    int cached;    /* files that Linux keeps there: NVML shows them as used, and an allocation drops them */
     int unlisted;  /* no process lists */
     int unified;   /* no memory figures */
     int speed;     /* CUDA's default order is fastest first */
@@ -43,6 +47,8 @@ struct client {
 struct machine {
     int gpus, cards, clients;
     int driver;     /* major version */
+    int release;    /* the number after it */
+    int sandbox;    /* gVisor: every process is listed as PID 1, with the memory of them all */
     int error;      /* what nvmlInit and every later call return */
     int hang;       /* NVML calls block while this is set */
     int slow_us;    /* added to each reading of memory */
@@ -52,10 +58,12 @@ struct machine {
     int context_ms; /* from a context's listing to its first allocation */
     int init_mib;   /* taken once on every GPU while any process has started CUDA */
     int mps;        /* exclusive-process cards take several clients */
+    int mps_cards;  /* a bit for each card that the daemon in CUDA_MPS_PIPE_DIRECTORY serves; 0 is all */
+    int mps_busy;   /* that daemon's server is another user's, so cuInit blocks while this is set */
     int cgroup;     /* show only the cards whose device files in GPUSIM_DEV can be opened */
     int strange_layout; /* allocations reach the kernel in a form that the driver's version does not have */
     /* Counters. */
-    int inits, readings, held_back;
+    int inits, readings, held_back, mps_clients;
     struct gpu gpu[MAX_GPUS];
     struct client client[MAX_CLIENTS];
 };
@@ -70,6 +78,9 @@ void machine_unlock(void);
 struct client *machine_join(void);
 /* -1 if dead, 0 if hidden in another PID namespace, else its PID as numbered here. */
 int client_pid(int client);
+/* NVML has every GPU attached from its start until its process ends. */
+void machine_open_nvml(void);
+int nvml_is_open(void);
 int gpu_free(int gpu);
 int gpu_contexts(int gpu);
 void pause_us(long us);

@@ -38,6 +38,7 @@ int nvmlInit_v2(void) {
     if (machine_attach(0)) return DRIVER_NOT_LOADED;
     __atomic_add_fetch(&machine->inits, 1, __ATOMIC_SEQ_CST);
     CHECK(NULL);
+    machine_open_nvml();
     card_count = visible_cards(cards);
     /* The real library leaves a thread and descriptors behind, even after nvmlShutdown. */
     pthread_t thread;
@@ -53,7 +54,7 @@ int nvmlShutdown(void) {
 }
 
 int nvmlSystemGetDriverVersion(char *version, unsigned room) {
-    snprintf(version, room, "%d.95.05", machine->driver);
+    snprintf(version, room, "%d.%d.05", machine->driver, machine->release);
     return SUCCESS;
 }
 
@@ -84,6 +85,12 @@ int nvmlDeviceGetName(struct gpu *gpu, char *name, unsigned room) {
     return *gpu->name ? SUCCESS : NOT_SUPPORTED;
 }
 
+int nvmlDeviceGetMinorNumber(struct gpu *gpu, unsigned *minor) {
+    CHECK(gpu);
+    *minor = gpu->minor;
+    return SUCCESS;
+}
+
 static int read_memory(struct gpu *gpu, uint64_t *total, uint64_t *free) {
     CHECK(gpu);
     if (gpu->mig) return 4;
@@ -91,7 +98,8 @@ static int read_memory(struct gpu *gpu, uint64_t *total, uint64_t *free) {
     __atomic_add_fetch(&machine->readings, 1, __ATOMIC_RELAXED);
     pause_us(machine->slow_us);
     *total = gpu->total * MIB;
-    *free = gpu_free(position(gpu)) * MIB;
+    int unused = gpu_free(position(gpu)) - gpu->cached;
+    *free = unused > 0 ? unused * MIB : 0;
     return SUCCESS;
 }
 
@@ -121,7 +129,14 @@ int nvmlDeviceGetComputeMode(struct gpu *gpu, unsigned *mode) {
     return SUCCESS;
 }
 
-/* Both versions of an entry begin with the PID and, at offset 8, the bytes. */
+static int used_by_all(const struct gpu *gpu) {
+    int used = 0;
+    for (int c = 0; c < machine->clients; c++)
+        if (client_pid(c) >= 0) used += machine->client[c].used[position(gpu)];
+    return used;
+}
+
+/* All versions of an entry begin with the PID and, at offset 8, the bytes. */
 static int list(struct gpu *gpu, int role, unsigned *count, char *entries, size_t entry_size) {
     CHECK(gpu);
     if (gpu->unlisted || gpu->mig) return NOT_SUPPORTED;
@@ -131,8 +146,9 @@ static int list(struct gpu *gpu, int role, unsigned *count, char *entries, size_
         struct client *client = &machine->client[c];
         int pid = client->context[position(gpu)] && client->role == role ? client_pid(c) : -1;
         if (pid >= 0 && client->listed_as) pid = client->listed_as;
+        if (pid >= 0 && machine->sandbox) pid = 1;
         if (pid <= 0 || (*count)++ >= room) continue;
-        int used = client->used[position(gpu)];
+        int used = machine->sandbox ? used_by_all(gpu) : client->used[position(gpu)];
         uint64_t bytes = (used > UNLISTED_OVERHEAD ? used - UNLISTED_OVERHEAD : 0) * MIB;
         char *entry = memset(entries + (*count - 1) * entry_size, 0, entry_size);
         memcpy(entry, &pid, sizeof pid);
@@ -165,6 +181,11 @@ int nvmlDeviceGetMigDeviceHandleByIndex(struct gpu *gpu, unsigned index, struct 
     return NOT_FOUND;
 }
 
+int nvmlDeviceGetGpuInstanceId(struct gpu *gpu, unsigned *id) {
+    *id = gpu->instance;
+    return gpu->parent < 0 ? NOT_SUPPORTED : SUCCESS;
+}
+
 int nvmlDeviceGetP2PStatus(struct gpu *a, struct gpu *b, unsigned capability, unsigned *status) {
     *status = capability == 2 && a->nvlink && a->nvlink == b->nvlink ? 0 : 5;
     return SUCCESS;
@@ -176,9 +197,19 @@ int nvmlDeviceGetTopologyCommonAncestor(struct gpu *a, struct gpu *b, unsigned *
 }
 
 #ifndef OLD_DRIVER
-LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE, 24)
-LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS, 24)
-LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS_CLIENT, 24)
+LIST(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE, 24)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS, 24)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, MPS_CLIENT, 24)
+
+#define V3_SIZE (machine->driver == 535 && machine->release <= 86 ? 32 : 24)
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE, V3_SIZE)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS, V3_SIZE)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS_CLIENT, V3_SIZE)
+
+int nvmlDeviceGetNumaNodeId(struct gpu *gpu, unsigned *node) {
+    *node = gpu->node;
+    return gpu->node < 0 ? NOT_SUPPORTED : SUCCESS;
+}
 
 struct memory_v2 {
     unsigned version;
