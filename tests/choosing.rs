@@ -101,6 +101,30 @@ fn only_exclude_and_model_narrow_the_choice() {
 }
 
 #[test]
+fn a_model_is_found_however_it_is_written_and_a_whole_word_wins() {
+    let names = ["NVIDIA A100-SXM4-80GB", "NVIDIA A10", "Tesla T4", "NVIDIA GeForce RTX 3090", "NVIDIA H100 PCIe"];
+    let cards = names.map(|name| format!("24G:{name}"));
+    let host = Host::with_gpus(cards.each_ref().map(String::as_str)).instant();
+    for (model, gpus) in [
+        ("A10", vec![1]),
+        ("a1", vec![0, 1]),
+        ("100", vec![0, 4]),
+        ("tesla_t4", vec![2]),
+        ("rtx3090", vec![3]),
+        ("RTX-30", vec![3]),
+        ("'a100 sxm4'", vec![0]),
+        ("A100,H100", vec![0, 4]),
+        ("'b200, a10,'", vec![1]),
+    ] {
+        assert_eq!(host.chosen(&format!("-n all --model {model}")), Some(gpus), "{model}");
+    }
+    for model in ["ah100", "_", "b200,l4"] {
+        host.run(&format!("gpurun --model {model} true")).fails(125, "not --model");
+    }
+    host.run("gpurun --only 0 --model a10 true").fails(125, "GPU 0 is not --model");
+}
+
+#[test]
 fn max_util_waits_for_the_load_to_fall() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 load=51");

@@ -2,7 +2,27 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Host, can_unshare, skip, until};
+use crate::support::{ALICE, BOB, Host, can_unshare, is_root, skip, until};
+
+const MASK: &str = "printenv CUDA_VISIBLE_DEVICES";
+
+/// A command prefix for a PID namespace in which `path` has this content.
+fn container_with(host: &Host, path: &str, content: &str) -> String {
+    std::fs::write(host.path("content"), content).unwrap();
+    host.script("mounted", &format!("#!/bin/sh\nmount --bind content {path} && \"$@\""));
+    "unshare --pid --fork --kill-child --mount-proc ./mounted".to_owned()
+}
+
+/// The test's own process plays the daemon, so the servers that it starts are that daemon's.
+fn start_mps_daemon(host: &Host) {
+    host.run(&format!("mkdir mps; touch mps/control; echo {} >mps/nvidia-cuda-mps-control.pid", std::process::id()))
+        .succeeds();
+}
+
+#[track_caller]
+fn mask(host: &Host, options: &str) -> String {
+    host.run(&format!("gpurun --no-wait {options} {MASK}")).succeeds().stdout.trim().to_owned()
+}
 
 #[test]
 fn mig_slices_are_the_devices_and_are_exported_by_uuid() {
@@ -17,6 +37,85 @@ fn mig_slices_are_the_devices_and_are_exported_by_uuid() {
     assert_eq!(host.available(), [10240, 10240, 24096]);
     host.run("gpurun -m 50G true").fails(125, "the largest offers 40 GiB");
     host.run("gpurun --ids index true").fails(125, "a MIG slice has none");
+}
+
+#[test]
+fn a_job_gets_several_slices_only_where_cuda_shows_them_all() {
+    let host = Host::with_gpus(["80G", "24G"]).instant();
+    host.sim("slice 0 10G 40G");
+    assert_eq!(host.chosen("-n all"), Some(vec![2, 3, 1]));
+    host.sim("set driver=550");
+    for options in ["-n 2 --only 0", "-n 2 -m 20G"] {
+        host.run(&format!("gpurun {options} true")).fails(125, "one MIG slice and nothing beside it");
+    }
+    assert_eq!(host.chosen("-m 30G"), Some(vec![3]));
+}
+
+#[test]
+fn compute_instances_divide_the_memory_of_their_gpu_instance() {
+    let host = Host::with_gpus(["80G"]);
+    host.sim("set context_ms=1000");
+    host.sim("slice 0 40G 40G 10G");
+    host.sim("set 2 instance=1");
+    assert_eq!(host.available(), [20480, 20480, 10240]);
+    host.run("gpurun -n 2 -m 15G true").fails(125, "only one compute instance of a MIG GPU instance");
+    let first = host.start("gpurun -m 15G gpusim job devices use=15G say=running wait").until_running();
+    let second = host.start("gpurun --hold -x -m 15G gpusim job devices use=15G say=running wait").until_running();
+    assert_eq!((first.devices(), second.devices(), host.chosen("-m 11G")), (vec![1], vec![2], None));
+    drop((first.finish(), second.finish()));
+    let _greedy = host.stranger(1, "use=35G");
+    assert_eq!(host.available(), [0, 5120, 10240]);
+}
+
+#[test]
+fn only_the_recovery_actions_that_need_no_reset_count_as_healthy() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    for (action, first_healthy) in [0, 1, 1, 0, 1, 0, 1, 1, 1].into_iter().enumerate() {
+        host.sim(&format!("set 0 recovery={action}"));
+        assert_eq!(host.chosen(""), Some(vec![first_healthy]), "action {action}");
+    }
+}
+
+#[test]
+fn waiters_do_not_keep_a_gpu_from_being_reset_and_then_use_it() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.set_full(true);
+    let [first, second, _third] = [(); 3].map(|()| host.launch("").until_queued());
+    host.run("gpusim reset 0").fails(1, "in use by another client");
+    host.sim("set 0 recovery=1 ghost=0");
+    until("the GPU can be reset", || host.run("gpusim reset 0").code == 0);
+    let first = first.until_running();
+    host.sim("set 1 ghost=0");
+    assert_eq!((first.devices(), second.until_running().devices()), (vec![0], vec![1]));
+}
+
+#[test]
+fn while_a_gpu_awaits_a_reset_freed_memory_on_the_others_is_still_noticed() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.sim("set 0 recovery=1");
+    let stranger = host.start("CUDA_VISIBLE_DEVICES=1 gpusim job use=20G say=running wait free wait").until_running();
+    let job = host.launch("--only 1 -m 10G").until_queued();
+    let _stranger = stranger.proceed();
+    assert_eq!(job.until_running().devices(), [1]);
+}
+
+#[test]
+fn beside_a_faulty_gpu_a_job_gets_indices_wherever_they_will_stay_right() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    for (fault, behind_it) in [
+        ("error=15", "1".to_owned()),
+        ("error=4", "1".to_owned()),
+        ("error=0 recovery=1", "2".to_owned()),
+        ("error=16", host.uuid(2)),
+        ("error=999", host.uuid(2)),
+    ] {
+        host.sim(&format!("set 1 {fault}"));
+        assert_eq!((mask(&host, "--only 0"), mask(&host, "--only 2")), ("0".to_owned(), behind_it), "{fault}");
+        host.run("gpurun --only 2 gpurun gpusim job devices").prints("sees 2.");
+    }
+    host.sim("set 1 error=15");
+    host.sim("set cuda_error=803");
+    assert_eq!((mask(&host, "--only 0"), mask(&host, "--only 2")), ("0".to_owned(), host.uuid(2)));
 }
 
 #[test]
@@ -78,8 +177,9 @@ fn under_mps_it_is_shared_and_the_server_is_no_occupant() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 mode=3");
     host.sim("set mps=1");
+    start_mps_daemon(&host);
     let _server = host.stranger(0, "name=nvidia-cuda-mps-server context");
-    host.run("gpurun --no-wait printenv CUDA_VISIBLE_DEVICES").prints(&host.uuid(0));
+    assert_eq!(mask(&host, ""), "0");
     let _jobs =
         [(); 2].map(|()| host.start("gpurun -m 8G gpusim job mps-client use=8G say=running wait").until_running());
     assert_eq!(host.available(), [24096 - 526 - 2 * (8192 + 8)]);
@@ -89,10 +189,53 @@ fn under_mps_it_is_shared_and_the_server_is_no_occupant() {
 fn an_mps_daemon_counts_before_its_server_has_started() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 mode=3");
-    host.run(&format!("mkdir mps; touch mps/control; echo {} >mps/nvidia-cuda-mps-control.pid", std::process::id()))
-        .succeeds();
+    start_mps_daemon(&host);
     let _job = host.launch("-m 1G").until_running();
     assert_eq!(host.chosen("-m 1G"), Some(vec![0]));
+}
+
+#[test]
+fn under_an_mps_daemon_on_some_gpus_a_job_gets_one_of_those_by_the_daemons_number() {
+    let host = Host::with_gpus(["24G"; 4]).instant();
+    start_mps_daemon(&host);
+    host.sim(&format!("set mps_cards={}", 0b1010));
+    assert_eq!((host.chosen("-n all"), mask(&host, "--only 3")), (Some(vec![1, 3]), "1".to_owned()));
+    assert_eq!(host.chosen_under("CUDA_VISIBLE_DEVICES=1", ""), Some(vec![3]));
+    host.run("gpurun --only 0 true").fails(125, "outside what the MPS daemon serves");
+    assert_eq!(host.chosen_under("CUDA_MPS_PIPE_DIRECTORY=elsewhere", "--only 0"), Some(vec![0]));
+    host.sim("set cuda_error=805");
+    host.run("gpurun true").succeeds().says("cannot tell which GPUs the MPS daemon serves");
+}
+
+#[test]
+fn the_server_of_another_daemon_changes_no_index_and_occupies_an_exclusive_gpu() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.sim("set 0 mode=3");
+    let _servers = [0, 1].map(|gpu| host.stranger(gpu, "name=nvidia-cuda-mps-server context"));
+    assert_eq!((host.chosen("-m 1G --only 0"), mask(&host, "")), (None, "1".to_owned()));
+    let daemon = host.start("gpusim job say=running wait").until_running();
+    host.run(&format!("mkdir mps; touch mps/control; echo {} >mps/nvidia-cuda-mps-control.pid", daemon.pid()))
+        .succeeds();
+    assert_eq!(host.chosen("-m 1G --only 0"), None);
+}
+
+#[test]
+fn while_the_mps_server_works_for_another_user_a_launch_waits_without_calling_it() {
+    if !is_root() {
+        return skip("root, for other users");
+    }
+    let host = Host::with_gpus(["24G"; 2]).instant().shared();
+    start_mps_daemon(&host);
+    host.sim("set mps=1 mps_cards=2");
+    let alices = |steps| host.start_as(ALICE, &format!("gpusim job {steps} say=running wait")).until_running();
+    let (_server, client) = (alices("name=nvidia-cuda-mps-server context"), alices("mps-client use=2G"));
+    host.start_as(ALICE, "gpurun --no-wait -m 1G true").finish().succeeds();
+    host.sim("set mps_busy=1 mps_clients=0");
+    let bobs = host.launch_as(BOB, "-m 1G").until_says("works for another user").until_queued();
+    assert_eq!(host.get("mps_clients"), 0);
+    host.sim("set mps_busy=0");
+    client.finish();
+    assert_eq!(bobs.until_running().devices(), [1]);
 }
 
 #[test]
@@ -162,6 +305,56 @@ fn unified_memory_is_the_systems_and_cannot_be_held() {
     assert_eq!((host.chosen(""), host.chosen("-m 100M"), host.chosen("-m 100%")), (Some(vec![0]), Some(vec![0]), None));
     host.run("gpurun --hold true").fails(125, "shares the system's");
     host.run("gpurun hold").fails(125, "shares the system's");
+}
+
+#[test]
+fn a_gb10_is_unified_even_where_the_driver_gives_figures_for_it() {
+    let host = Host::with_gpus(["999G:NVIDIA GB10", "999G:NVIDIA GB100"]).instant();
+    let total = host.run("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").stdout;
+    assert_eq!(host.status()["gpus"][0]["total_mib"].to_string(), total.trim());
+    assert_eq!(host.status()["gpus"][1]["total_mib"], 999 * 1024);
+    host.run("gpurun --only 0 --hold true").fails(125, "shares the system's");
+}
+
+#[test]
+fn on_a_gh200_the_files_that_linux_caches_on_the_gpu_count_as_free() {
+    const MEMINFO: &str = "/sys/devices/system/node/node0/meminfo";
+    if !can_unshare() || !std::path::Path::new(MEMINFO).exists() {
+        return skip("root and a NUMA node, to stand in for the GPU's");
+    }
+    let host = Host::with_gpus(["96G:NVIDIA GH200 480GB"]).instant();
+    host.sim("set 0 node=0 cached=30G");
+    let mib = [("Active(file)", 10240), ("Inactive(file)", 20480), ("Dirty", 100), ("Writeback", 20)];
+    let meminfo = mib.map(|(key, mib)| format!("Node 0 {key}: {} kB\n", mib * 1024)).concat();
+    let inside = container_with(&host, MEMINFO, &meminfo);
+    host.run(&format!("{inside} gpurun status --free")).prints("97704\n");
+    host.run(&format!("{inside} gpurun --no-wait gpusim job use=90G")).succeeds();
+}
+
+#[test]
+fn under_gvisor_a_hold_is_released_beside_another_process() {
+    if !can_unshare() {
+        return skip("root, for a PID namespace");
+    }
+    let host = Host::with_gpus(["24G"]);
+    host.sim("set sandbox=1 context_ms=2000");
+    let _neighbour = host.stranger(0, "use=2G");
+    let inside = container_with(&host, "/proc/version", "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016\n");
+    host.run(&format!("{inside} gpurun --hold -m 18G gpusim job use=18G")).succeeds();
+    assert_eq!(host.get("0 most_held"), 18 * 1024);
+    host.run(&format!("{inside} gpurun --no-wait true")).fails(124, "is in use by");
+}
+
+#[test]
+fn the_drivers_whose_newest_process_entries_are_larger_are_read_rightly() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set driver=535 release=54");
+    let strangers = ["use=1G", "use=2G", "use=3G"].map(|steps| host.stranger(0, steps));
+    let status = host.status();
+    let listed = status["gpus"][0]["processes"].as_array().unwrap();
+    for (stranger, used) in strangers.iter().zip([1016, 2040, 3064]) {
+        assert!(listed.iter().any(|it| it["pid"] == stranger.pid() && it["used_mib"] == used), "{listed:?}");
+    }
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 pub mod ids;
 mod mask;
+mod model;
 pub mod nvidia;
 pub mod reader;
+mod scheduler;
 pub mod slurm;
 pub mod visible;
 
@@ -62,6 +64,10 @@ pub struct Memory {
     pub free: Mib,
     /// The GPU has no memory of its own, and the figures are the system's.
     pub is_unified: bool,
+    /// The operating system keeps memory here, for which no process is listed.
+    pub is_used_by_system: bool,
+    /// The MIG GPU instance whose memory this is, or is an equal part of.
+    pub instance: Option<u32>,
 }
 
 impl Memory {
@@ -86,7 +92,7 @@ pub struct Gpu {
     pub memory: Memory,
     pub load: Option<u32>,
     pub processes: Option<Vec<Process>>,
-    /// In exclusive-process mode, with no MPS to share it.
+    /// A job cannot join others on it: it is in exclusive-process mode without MPS, or MPS serves another user.
     pub is_single_process: bool,
 }
 
@@ -103,6 +109,10 @@ impl Gpu {
         self.processes.as_deref().unwrap_or_default()
     }
 
+    pub fn lists(&self, pid: u32) -> bool {
+        self.listed().iter().any(|process| process.pid == pid)
+    }
+
     /// The most that can ever be free. Before driver 510, what an empty card shows in use is the driver's
     /// own and never goes away. Later ones show a MiB or so for the programs that have NVML open, which does.
     pub fn capacity(&self) -> Mib {
@@ -111,13 +121,23 @@ impl Gpu {
     }
 }
 
+/// The 580 of `580.95.05`.
+fn major(driver: Option<&str>) -> Option<u32> {
+    driver?.split('.').next()?.parse().ok()
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub gpus: Vec<Gpu>,
     pub driver: Option<String>,
     /// The listed PIDs are this namespace's. Older drivers list the host's inside a container.
     pub pids_are_ours: bool,
+    /// A job started from here would find an MPS daemon.
     pub has_mps: bool,
+    /// That daemon's server, while it works for another user. A new client would wait, and hold up that user's.
+    pub foreign_mps_server: Option<u32>,
+    /// For each of `gpus`, the *N* of its `/dev/nvidiaN`. Empty outside a SLURM allocation.
+    pub minors: Vec<Option<u32>>,
     /// `links[a][b]`, for `a < b`, is how well two of `gpus` are connected. Empty unless asked for.
     pub links: Vec<Vec<u32>>,
 }
@@ -127,18 +147,31 @@ impl Snapshot {
         self.gpus.iter().position(|gpu| gpu.uuid == *uuid)
     }
 
+    pub fn accessible(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus.iter().filter(|gpu| gpu.fault != Some(Fault::Denied))
+    }
+
+    pub fn has_mig(&self) -> bool {
+        self.gpus.iter().any(|gpu| gpu.slice.is_some() || gpu.fault == Some(Fault::NoSlices))
+    }
+
+    pub fn awaits_reset(&self) -> bool {
+        self.gpus.iter().any(|gpu| gpu.fault == Some(Fault::NeedsReset))
+    }
+
     /// CUDA's default order is fastest first, which is PCI order only among equals.
     pub fn is_one_model(&self) -> bool {
         self.gpus.len() == 1 || self.gpus.iter().map(|gpu| &gpu.name).all_equal_value().is_ok_and(Option::is_some)
     }
 
-    /// Why CUDA may number the GPUs otherwise than NVML does, even in PCI order.
-    pub fn doubt_about_indices(&self) -> Option<&'static str> {
-        if self.gpus.iter().any(|gpu| gpu.slice.is_some() || gpu.fault == Some(Fault::NoSlices)) {
+    /// Why CUDA may number the GPUs up to index `last` otherwise than NVML does, even in PCI order.
+    pub fn doubt_about_indices(&self, last: u32) -> Option<&'static str> {
+        let may_be_skipped = |gpu: &Gpu| gpu.fault.as_ref().is_some_and(|fault| *fault != Fault::Prohibited);
+        if self.has_mig() {
             Some("a GPU is in MIG mode")
         } else if self.has_mps {
             Some("an MPS daemon is running")
-        } else if self.gpus.iter().any(|gpu| gpu.fault.as_ref().is_some_and(|fault| *fault != Fault::Prohibited)) {
+        } else if self.gpus.iter().any(|gpu| gpu.index <= last && may_be_skipped(gpu)) {
             Some("a GPU is lost or unreadable")
         } else {
             None

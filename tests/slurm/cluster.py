@@ -54,8 +54,11 @@ def processes_named(pattern: str) -> list[int]:
 
 
 class Cluster:
-    def __init__(self, gres: dict[str, str], cgroup: str | None) -> None:
-        """`gres` has the nodes whose GPUs SLURM manages. With `cgroup`, jobs are confined to their devices."""
+    def __init__(self, gres: dict[str, str], files: dict[str, list[str]], cgroup: str | None) -> None:
+        """`gres` has the nodes whose GPUs SLURM manages, and `files` those with lines of their own in gres.conf.
+
+        With `cgroup`, jobs are confined to their devices.
+        """
         self.root = Path(tempfile.mkdtemp(dir=SCRATCH))
         self.root.chmod(0o755)
         self.daemons: list[subprocess.Popen[bytes]] = []
@@ -74,13 +77,13 @@ class Cluster:
         # Gives each task its node's driver and ledger.
         exports = (f'echo "export {name}={value}"' for name, value in self.variables_of("$SLURMD_NODENAME").items())
         write_program(self.root / "prolog", "\n".join(exports))
-        self.configure(gres, cgroup)
+        self.configure(gres, files, cgroup)
 
     def variables_of(self, node: str) -> dict[str, str]:
         folder = f"{self.root}/{node}"
         return {"GPUSIM": f"{folder}/machine", "GPUSIM_DEV": folder, "GPURUN_DIR": f"{folder}/ledger"}
 
-    def configure(self, gres: dict[str, str], cgroup: str | None) -> None:
+    def configure(self, gres: dict[str, str], files: dict[str, list[str]], cgroup: str | None) -> None:
         root = self.root
         settings = [
             "ClusterName=gpurun",
@@ -112,7 +115,8 @@ class Cluster:
                 f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=16 {resources}"
             )
             if "gpu" in resources:
-                devices.append(f"NodeName={node} Name=gpu File={root}/{node}/nvidia[0-1]")
+                for line in files.get(node, ["File=nvidia[0-1]"]):
+                    devices.append(f"NodeName={node} Name=gpu {line.replace('File=', f'File={root}/{node}/')}")
             if "shard" in resources:
                 devices.append(f"NodeName={node} Name=shard Count={resources.rpartition(':')[2]}")
         confinement = ["CgroupPlugin=cgroup/v1"]
@@ -193,12 +197,13 @@ class ClusterTest(unittest.TestCase):
     """One cluster for the class; fresh GPUs and ledgers for each test."""
 
     gres: ClassVar[dict[str, str]] = {"n1": "gpu:2,shard:4", "n2": "gpu:2"}
+    files: ClassVar[dict[str, list[str]]] = {}
     cgroup: ClassVar[str | None] = None
     cluster: ClassVar[Cluster]
 
     @classmethod
     def setUpClass(cls) -> None:
-        cls.cluster = Cluster(cls.gres, cls.cgroup)
+        cls.cluster = Cluster(cls.gres, cls.files, cls.cgroup)
         cls.addClassCleanup(cls.cluster.stop)
         cls.cluster.start()
 

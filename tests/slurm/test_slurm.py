@@ -320,6 +320,25 @@ class UnmanagedGpus(ClusterTest):
             self.assert_ends(job, SUCCESS, "train.py on n1")
 
 
+class OtherNumbers(ClusterTest):
+    """n1 leaves its first card out of gres.conf, and n2 names its second card's type first."""
+
+    gres: ClassVar[dict[str, str]] = {"n1": "gpu:1", "n2": "gpu:large:1,gpu:small:1"}
+    files: ClassVar[dict[str, list[str]]] = {
+        "n1": ["File=nvidia1"],
+        "n2": ["Type=small File=nvidia0", "Type=large File=nvidia1"],
+    }
+    script = f'echo "has $CUDA_VISIBLE_DEVICES."; gpurun {DEVICES}'
+
+    def test_card_that_gres_conf_leaves_out_is_skipped(self) -> None:
+        self.assert_ends(self.submit(self.script, "--gres=gpu:1"), SUCCESS, "has 0.", "sees 1.")
+
+    def test_job_gets_the_type_that_it_asked_for(self) -> None:
+        self.cluster.on("n2", "gpusim", "init", "16G:Small", "80G:Large")
+        self.assert_ends(self.submit(self.script, "--gres=gpu:large:1", nodes="n2"), SUCCESS, "has 0.", "sees 1.")
+        self.assert_ends(self.submit(self.script, "--gres=gpu:small:1", nodes="n2"), SUCCESS, "has 1.", "sees 0.")
+
+
 class Examples(unittest.TestCase):
     def test_each_is_submitted_here_and_linked_from_the_manual(self) -> None:
         names = {path.stem for path in EXAMPLES.glob("*.sbatch")}

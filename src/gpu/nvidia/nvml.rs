@@ -8,13 +8,15 @@ use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
+use super::kernel::Kernel;
+use super::memory::Source;
+use super::mps::{self, Daemon};
+use super::preload;
 use super::raw::{self, List};
-use super::{mps, preload};
 use crate::error::Error;
-use crate::gpu::{Fault, Gpu, Memory, Process, Role, Snapshot};
+use crate::gpu::{Fault, Gpu, Memory, Process, Role, Snapshot, major};
 use crate::grant::Uuid;
 use crate::sys::process::in_pid_namespace;
-use crate::units::Mib;
 
 /// The first driver known to list a container's processes by their PIDs inside it.
 const LISTS_INNER_PIDS: u32 = 580;
@@ -86,6 +88,13 @@ pub struct Extras {
     pub links: bool,
 }
 
+/// What depends on the variables and folders of whoever asks for a snapshot.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Surroundings {
+    pub mps_daemon: Option<Daemon>,
+    pub needs_minors: bool,
+}
+
 /// One GPU or MIG slice.
 pub struct Unit {
     nvml: &'static Nvml,
@@ -94,10 +103,12 @@ pub struct Unit {
     index: u32,
     slice: Option<u32>,
     name: Option<String>,
+    source: Source,
+    kernel: Kernel,
 }
 
 impl Unit {
-    fn new(nvml: &'static Nvml, device: Result<Device<'static>, NvmlError>, index: u32, slice: Option<u32>) -> Self {
+    fn new(nvml: &'static Nvml, kernel: Kernel, device: Result<Device<'static>, NvmlError>, index: u32) -> Self {
         let (device, uuid, name) = match device.and_then(|device| Ok((device.uuid()?, device))) {
             Ok((uuid, device)) => {
                 let name = raw::name(&device);
@@ -105,14 +116,12 @@ impl Unit {
             }
             Err(error) => (Err(fault(error)), Uuid::unknown(index), None),
         };
-        Self { nvml, device, uuid, index, slice, name }
+        let source = device.as_ref().map_or(Source::Own, |it| Source::of(it, name.as_deref().unwrap_or(""), kernel));
+        Self { nvml, device, uuid, index, slice: None, name, source, kernel }
     }
 
     pub fn memory(&self) -> Result<Memory, Fault> {
-        match raw::memory(self.device.as_ref().map_err(Fault::clone)?) {
-            Err(NvmlError::NotSupported) => system_memory().ok_or_else(|| fault(NvmlError::NotSupported)),
-            memory => memory.map_err(fault),
-        }
+        self.source.read(self.device.as_ref().map_err(Fault::clone)?).map_err(fault)
     }
 
     /// Compute, MPS and graphics processes, each once. `None` where the driver will not say.
@@ -126,6 +135,8 @@ impl Unit {
         let mut all: Vec<Process> = Vec::new();
         for (listed, role) in lists {
             for (pid, used) in listed {
+                // There the figure is the whole sandbox's. A keeper knows a newcomer by memory that nothing explains.
+                let used = used.filter(|_| self.kernel != Kernel::Gvisor);
                 match all.iter_mut().find(|known| known.pid == pid) {
                     Some(known) => known.used = known.used.max(used),
                     None => all.push(Process { pid, used, role }),
@@ -135,7 +146,7 @@ impl Unit {
         Some(all)
     }
 
-    fn read(&self, with_load: bool, has_mps_daemon: bool) -> Gpu {
+    fn read(&self, with_load: bool) -> Gpu {
         let mut gpu = Gpu {
             uuid: self.uuid.clone(),
             index: self.index,
@@ -147,11 +158,11 @@ impl Unit {
             processes: None,
             is_single_process: false,
         };
-        gpu.fault = self.fill_in(&mut gpu, with_load, has_mps_daemon).err();
+        gpu.fault = self.fill_in(&mut gpu, with_load).err();
         gpu
     }
 
-    fn fill_in(&self, gpu: &mut Gpu, with_load: bool, has_mps_daemon: bool) -> Result<(), Fault> {
+    fn fill_in(&self, gpu: &mut Gpu, with_load: bool) -> Result<(), Fault> {
         let device = self.device.as_ref().map_err(Fault::clone)?;
         // A process may allocate or free while it is being listed. The lower of the readings on
         // either side never shows memory as free that the list shows as taken.
@@ -164,35 +175,27 @@ impl Unit {
         if with_load {
             gpu.load = device.utilization_rates().ok().map(|rates| rates.gpu);
         }
+        if awaits_reset(device) {
+            return Err(Fault::NeedsReset);
+        }
         match device.compute_mode() {
             Ok(ComputeMode::Prohibited) => return Err(Fault::Prohibited),
             Ok(ComputeMode::Default) | Err(_) => {}
-            Ok(_) => gpu.is_single_process = !has_mps_daemon && gpu.listed().iter().all(|p| p.role != Role::MpsServer),
+            Ok(_) => gpu.is_single_process = true,
         }
-        if awaits_reset(device) { Err(Fault::NeedsReset) } else { Ok(()) }
+        Ok(())
     }
 }
 
 fn awaits_reset(device: &Device<'_>) -> bool {
+    // nvmlDeviceGpuRecoveryAction_t: nothing, draining peer traffic, and recovering the IMEX domain. Every
+    // other action so far is some reset or reboot, so a new one is taken for that too.
+    const HARMLESS: [u64; 3] = [0, 3, 5];
     let fields = device.field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)]).unwrap_or_default();
-    // nvmlDeviceGpuRecoveryAction_t: 1 is a reset, 2 a reboot, 4 draining and then a reset.
-    fields
-        .into_iter()
-        .flatten()
-        .any(|field| matches!(field.value, Ok(SampleValue::U32(1 | 2 | 4) | SampleValue::U64(1 | 2 | 4))))
-}
-
-fn system_memory() -> Option<Memory> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let field = |key: &str| -> Option<Mib> {
-        let kib: u64 = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()?;
-        Some(Mib(kib / 1024))
-    };
-    Some(Memory {
-        total: field("MemTotal:")?,
-        reserved: Some(Mib::ZERO),
-        free: field("MemAvailable:")?,
-        is_unified: true,
+    fields.into_iter().flatten().any(|field| match field.value {
+        Ok(SampleValue::U32(action)) => !HARMLESS.contains(&action.into()),
+        Ok(SampleValue::U64(action)) => !HARMLESS.contains(&action),
+        _ => false,
     })
 }
 
@@ -200,6 +203,7 @@ pub struct Driver {
     nvml: &'static Nvml,
     pub units: Vec<Unit>,
     version: Option<String>,
+    kernel: Kernel,
     pub pids_are_ours: bool,
     links: Vec<Vec<u32>>,
 }
@@ -210,10 +214,16 @@ impl Driver {
         // Never shut down: the helper's exit does that sooner.
         let nvml: &'static Nvml = Box::leak(Box::new(Nvml::init()?));
         let version = nvml.sys_driver_version().ok();
-        let major: Option<u32> = version.as_ref().and_then(|version| version.split('.').next()?.parse().ok());
-        let pids_are_ours = !in_pid_namespace() || major >= Some(LISTS_INNER_PIDS);
-        let units = (0..nvml.device_count()?).flat_map(|index| units_at(nvml, index)).collect();
-        Ok(Self { nvml, units, version, pids_are_ours, links: Vec::new() })
+        let is_contained = in_pid_namespace();
+        let kernel = Kernel::detect(is_contained);
+        let pids_are_ours =
+            !is_contained || (kernel != Kernel::Gvisor && major(version.as_deref()) >= Some(LISTS_INNER_PIDS));
+        let units = (0..nvml.device_count()?).flat_map(|index| units_at(nvml, kernel, index)).collect();
+        Ok(Self { nvml, units, version, kernel, pids_are_ours, links: Vec::new() })
+    }
+
+    pub fn awaits_reset(&self) -> bool {
+        self.units.iter().any(|unit| unit.device.as_ref().map_or_else(|it| *it == Fault::NeedsReset, awaits_reset))
     }
 
     /// Asks again after GPUs that did not answer, and after MIG slices, which come and go.
@@ -222,7 +232,7 @@ impl Driver {
             self.units.iter().filter(|u| u.device.is_err() || u.slice.is_some()).map(|u| u.index).collect();
         unsettled.dedup();
         for index in unsettled {
-            let found = units_at(self.nvml, index);
+            let found = units_at(self.nvml, self.kernel, index);
             if found.iter().all(|unit| unit.uuid.is_known()) {
                 self.units.retain(|unit| unit.index != index);
                 self.units.extend(found);
@@ -231,13 +241,18 @@ impl Driver {
         }
     }
 
-    pub fn snapshot(&mut self, extras: Extras, has_mps_daemon: bool) -> Snapshot {
-        let gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, has_mps_daemon)).collect();
+    pub fn snapshot(&mut self, extras: Extras, Surroundings { mps_daemon, needs_minors }: Surroundings) -> Snapshot {
+        let mut gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load)).collect();
+        let foreign_mps_server = mps_daemon.and_then(|daemon| mps::foreign_server(daemon, &gpus));
+        gpus.iter_mut().for_each(|gpu| mps::settle_sharing(gpu, mps_daemon, foreign_mps_server));
+        let minor = |unit: &Unit| unit.device.as_ref().ok()?.minor_number().ok();
         if extras.links && self.links.len() != self.units.len() {
             self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();
         }
         Snapshot {
-            has_mps: has_mps_daemon || gpus.iter().flat_map(Gpu::listed).any(|process| process.role == Role::MpsServer),
+            has_mps: mps_daemon.is_some(),
+            foreign_mps_server,
+            minors: self.units.iter().filter(|_| needs_minors).map(minor).collect(),
             gpus,
             driver: self.version.clone(),
             pids_are_ours: self.pids_are_ours,
@@ -247,16 +262,24 @@ impl Driver {
 }
 
 /// The GPU at `index` or, in MIG mode, its slices.
-fn units_at(nvml: &'static Nvml, index: u32) -> Vec<Unit> {
-    let mut whole = Unit::new(nvml, nvml.device_by_index(index), index, None);
+fn units_at(nvml: &'static Nvml, kernel: Kernel, index: u32) -> Vec<Unit> {
+    let mut whole = Unit::new(nvml, kernel, nvml.device_by_index(index), index);
     let Some(parent) =
         whole.device.as_ref().ok().filter(|device| device.mig_mode().is_ok_and(|mode| mode.current == 1))
     else {
         return vec![whole];
     };
-    let slices: Vec<Unit> = (0..parent.mig_device_count().unwrap_or(0))
-        .filter_map(|slice| Some(Unit::new(nvml, Ok(parent.mig_device_by_index(slice).ok()?), index, Some(slice))))
+    let handle = |slice: u32| parent.mig_device_by_index(slice).ok();
+    let instances: Vec<(u32, Option<u32>)> = (0..parent.mig_device_count().unwrap_or(0))
+        .filter_map(|slice| Some((slice, raw::gpu_instance(&handle(slice)?))))
         .collect();
+    let unit = |&(slice, instance): &(u32, Option<u32>)| {
+        let siblings = instances.iter().filter(|other| other.0 != slice && other.1 == instance);
+        let siblings = || siblings.filter_map(|other| handle(other.0)).collect();
+        let source = instance.map_or(Source::Own, |id| Source::Instance { id, siblings: siblings() });
+        Some(Unit { slice: Some(slice), source, ..Unit::new(nvml, kernel, Ok(handle(slice)?), index) })
+    };
+    let slices: Vec<Unit> = instances.iter().filter_map(unit).collect();
     whole.device = Err(Fault::NoSlices);
     if slices.is_empty() { vec![whole] } else { slices }
 }

@@ -44,8 +44,15 @@ pub fn memory(device: &Device<'_>) -> Nvml<Memory> {
         total: Mib::from_bytes(total),
         reserved: reserved.map(Mib::from_bytes),
         free: Mib::from_bytes(free),
-        is_unified: false,
+        ..Memory::default()
     })
+}
+
+/// The GPU instance that a MIG slice is part of.
+pub fn gpu_instance(slice: &Device<'_>) -> Option<u32> {
+    let (call, mut id) = (slice.nvml().lib().nvmlDeviceGetGpuInstanceId.as_ref().ok()?, 0);
+    // SAFETY: the handle is live and `id` is the integer that this call fills in.
+    nvml_try(unsafe { call(slice.handle(), &mut id) }).ok().map(|()| id)
 }
 
 #[derive(Clone, Copy)]
@@ -56,18 +63,20 @@ pub enum List {
 }
 
 /// Each process's PID and memory.
+///
+/// The `_v3` calls add nothing that we use, and from driver 535.43 to 535.86 their entries were larger.
 pub fn processes(device: &Device<'_>, list: List) -> Nvml<Vec<(u32, Option<Mib>)>> {
     let lib = device.nvml().lib();
-    let (newest, oldest) = match list {
-        List::Compute => (&lib.nvmlDeviceGetComputeRunningProcesses_v3, &lib.nvmlDeviceGetComputeRunningProcesses),
-        List::Graphics => (&lib.nvmlDeviceGetGraphicsRunningProcesses_v3, &lib.nvmlDeviceGetGraphicsRunningProcesses),
+    let (newer, oldest) = match list {
+        List::Compute => (&lib.nvmlDeviceGetComputeRunningProcesses_v2, &lib.nvmlDeviceGetComputeRunningProcesses),
+        List::Graphics => (&lib.nvmlDeviceGetGraphicsRunningProcesses_v2, &lib.nvmlDeviceGetGraphicsRunningProcesses),
         List::MpsClients => {
-            (&lib.nvmlDeviceGetMPSComputeRunningProcesses_v3, &lib.nvmlDeviceGetMPSComputeRunningProcesses)
+            (&lib.nvmlDeviceGetMPSComputeRunningProcesses_v2, &lib.nvmlDeviceGetMPSComputeRunningProcesses)
         }
     };
     let entry = |pid: u32, bytes: u64| (pid, (bytes != u64::MAX).then(|| Mib::from_bytes(bytes)));
     let blank = nvmlProcessInfo_v2_t { pid: 0, usedGpuMemory: 0, gpuInstanceId: 0, computeInstanceId: 0 };
-    match fill(device, newest, blank) {
+    match fill(device, newer, blank) {
         Err(error) if is_missing(&error) => {
             let listed = fill(device, oldest, nvmlProcessInfo_v1_t { pid: 0, usedGpuMemory: 0 })?;
             Ok(listed.iter().map(|info| entry(info.pid, info.usedGpuMemory)).collect())

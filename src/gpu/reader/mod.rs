@@ -2,26 +2,33 @@
 //!
 //! A launch starts a private one. Waiters of one user that see the same machine share one, since
 //! each costs 15 MiB and the driver starts only about 200 a second.
+//!
+//! An administrator cannot reset a GPU while any process has NVML open, and only a process's exit is
+//! sure to close it. So while a GPU awaits a reset, each snapshot has a reader of its own.
 
 mod pace;
 mod protocol;
 mod server;
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
 pub use self::protocol::Watch;
 use self::protocol::{ReaderReply, ReaderRequest};
 use self::server::Successor;
-use super::Snapshot;
-use super::nvidia::mps;
-use super::nvidia::nvml::{DriverFailure, Extras};
+use super::nvidia::mps::Daemon;
+use super::nvidia::nvml::{DriverFailure, Extras, Surroundings};
+use super::{Snapshot, slurm};
 use crate::error::{Error, Result};
 use crate::sys::channel::{Channel, Ending, Reply};
 use crate::sys::helper::{self, Helper};
 use crate::sys::service;
 use crate::sys::signals::Signals;
+use crate::timing::TICK;
 use crate::units::Moment;
 
 const TITLE: &CStr = c"gpurun-nvml";
@@ -39,6 +46,11 @@ enum Link {
     /// A shared reader that we started. It ends by itself once it has no clients.
     Started(Helper),
     Joined(Channel),
+    /// No reader until the next snapshot is collected. The timer stands in for its watch.
+    Closed {
+        ordered: Cell<Extras>,
+        timer: TimerFd,
+    },
 }
 
 pub struct Reader {
@@ -80,6 +92,7 @@ impl Reader {
         Some(Self { link })
     }
 
+    /// Whether this may be kept through a sleep: it has no process of its own.
     pub fn is_shared(&self) -> bool {
         !matches!(self.link, Link::Private(_) | Link::Reusable(_))
     }
@@ -91,14 +104,29 @@ impl Reader {
 
     /// Asks for a snapshot, which `collect` returns with the moment at which it was complete.
     pub fn order(&self, extras: Extras) {
-        self.channel().send(&ReaderRequest::Snapshot { extras, has_mps_daemon: mps::daemon_is_running() });
+        if let Link::Closed { ordered, .. } = &self.link {
+            return ordered.set(extras);
+        }
+        let surroundings = Surroundings { mps_daemon: Daemon::find(), needs_minors: slurm::has_allocation() };
+        self.send(&ReaderRequest::Snapshot { extras, surroundings });
     }
 
     pub fn collect(&mut self, signals: &Signals, until: Moment) -> Result<Answer<(Snapshot, Moment)>> {
-        self.expect(signals, until, |reply| match reply {
+        if let Link::Closed { ordered, .. } = &self.link {
+            let extras = ordered.get();
+            *self = Self::start()?;
+            self.order(extras);
+        }
+        let answer = self.expect(signals, until, |reply| match reply {
             ReaderReply::Snapshot(snapshot, taken) => Some((snapshot, taken)),
             _ => None,
-        })
+        })?;
+        if matches!(&answer, Answer::Got((snapshot, _)) if snapshot.awaits_reset())
+            && let Ok(timer) = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)
+        {
+            self.link = Link::Closed { ordered: Cell::default(), timer };
+        }
+        Ok(answer)
     }
 
     /// A snapshot for those who do not wait for a GPU.
@@ -116,26 +144,31 @@ impl Reader {
 
     /// Until the next order, the descriptor becomes readable when a GPU leaves its range or fails.
     pub fn watch(&self, watches: Vec<Watch>) -> BorrowedFd<'_> {
-        self.channel().send(&ReaderRequest::Watch(watches));
-        self.channel().as_fd()
+        let channel = match &self.link {
+            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &helper.channel,
+            Link::Joined(channel) => channel,
+            Link::Closed { timer, .. } => {
+                let _ = match watches.is_empty() {
+                    true => timer.unset(),
+                    false => timer.set(Expiration::OneShot(TICK.into()), TimerSetTimeFlags::empty()),
+                };
+                return timer.as_fd();
+            }
+        };
+        channel.send(&ReaderRequest::Watch(watches));
+        channel.as_fd()
     }
 
     /// Ends the reader for all its clients.
     pub fn dismiss(self) {
-        self.channel().send(&ReaderRequest::Quit);
+        self.send(&ReaderRequest::Quit);
     }
 
-    fn channel(&self) -> &Channel {
+    fn send(&self, request: &ReaderRequest) {
         match &self.link {
-            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &helper.channel,
-            Link::Joined(channel) => channel,
-        }
-    }
-
-    fn channel_mut(&mut self) -> &mut Channel {
-        match &mut self.link {
-            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &mut helper.channel,
-            Link::Joined(channel) => channel,
+            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => helper.channel.send(request),
+            Link::Joined(channel) => channel.send(request),
+            Link::Closed { .. } => {}
         }
     }
 
@@ -145,8 +178,13 @@ impl Reader {
         until: Moment,
         wanted: impl Fn(ReaderReply) -> Option<T>,
     ) -> Result<Answer<T>> {
+        let channel = match &mut self.link {
+            Link::Private(helper) | Link::Reusable(helper) | Link::Started(helper) => &mut helper.channel,
+            Link::Joined(channel) => channel,
+            Link::Closed { .. } => return Ok(Answer::Late),
+        };
         loop {
-            return Ok(match self.channel_mut().receive(signals, until)? {
+            return Ok(match channel.receive(signals, until)? {
                 Reply::Got(ReaderReply::Failed(failure)) => Answer::Failed(failure),
                 Reply::Got(reply) => match wanted(reply) {
                     Some(value) => Answer::Got(value),

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Snapshot;
-use crate::gpu::nvidia::nvml::{DriverFailure, Extras};
+use crate::gpu::nvidia::nvml::{DriverFailure, Extras, Surroundings};
 use crate::grant::Uuid;
 use crate::units::{Mib, Moment};
 
@@ -17,10 +17,9 @@ pub struct Watch {
 
 #[derive(Serialize, Deserialize)]
 pub enum ReaderRequest {
-    /// Whether there is an MPS daemon depends on the client's variables and folders, so the client says.
     Snapshot {
         extras: Extras,
-        has_mps_daemon: bool,
+        surroundings: Surroundings,
     },
     Watch(Vec<Watch>),
     /// NVML has failed, and may work again only in a new process.

@@ -33,6 +33,8 @@ struct Server {
     refreshed: Moment,
     pace: Pace,
     successor: Option<Successor>,
+    /// A GPU was last seen to await a reset, which fails while any process has the driver open.
+    blocks_reset: bool,
 }
 
 /// Serves `first`, and under `name` anyone else of our user.
@@ -44,7 +46,8 @@ pub fn serve(first: Channel, name: Option<&str>, successor: Option<Successor>) {
         Ok(driver) => driver,
         Err(failure) => return first.send(&ReaderReply::Failed(failure)),
     };
-    let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default(), successor };
+    let blocks_reset = name.is_some() && driver.awaits_reset();
+    let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default(), successor, blocks_reset };
     let mut clients = Vec::from_iter(server.answer(Client::greet(first)));
     // The rest can wait until a launch has had its snapshot. The first listing is slow, and the next may be urgent.
     helper::report_signals();
@@ -53,6 +56,10 @@ pub fn serve(first: Channel, name: Option<&str>, successor: Option<Successor>) {
     }
     server.driver.units.iter().for_each(|unit| drop(unit.processes()));
     while listener.is_some() || !clients.is_empty() {
+        // A private reader is ended by its client. Some of a shared one's may not look for a long time.
+        if name.is_some() && server.blocks_reset {
+            return;
+        }
         let until = match clients.iter().any(|client| !client.watches.is_empty()) {
             true => server.pace.next,
             false if clients.is_empty() => Moment::after(LINGER),
@@ -96,15 +103,15 @@ impl Server {
                 Reply::Got(ReaderRequest::Quit) => helper::exit(),
                 Reply::Got(ReaderRequest::HandOver) => self.successor?(client.channel, &self.driver),
                 Reply::Got(ReaderRequest::Watch(watches)) => client.watches = watches,
-                Reply::Got(ReaderRequest::Snapshot { extras, has_mps_daemon }) => {
+                Reply::Got(ReaderRequest::Snapshot { extras, surroundings }) => {
                     client.watches.clear();
                     if (self.refreshed + REFRESH).has_passed() {
                         self.driver.refresh();
                         self.refreshed = Moment::now();
                     }
-                    client
-                        .channel
-                        .send(&ReaderReply::Snapshot(self.driver.snapshot(extras, has_mps_daemon), Moment::now()));
+                    let snapshot = self.driver.snapshot(extras, surroundings);
+                    self.blocks_reset = snapshot.awaits_reset();
+                    client.channel.send(&ReaderReply::Snapshot(snapshot, Moment::now()));
                 }
             }
         }

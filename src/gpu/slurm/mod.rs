@@ -1,9 +1,16 @@
 //! What SLURM has allocated to the job that we run in.
 
+mod gres;
+
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use itertools::Itertools;
+
+use super::Snapshot;
 use crate::error::{Error, Result};
+use crate::grant::Uuid;
 use crate::sys::channel::Reply;
 use crate::sys::helper::ask;
 use crate::sys::signals::Signals;
@@ -12,6 +19,9 @@ use crate::units::Moment;
 
 /// A busy controller must not hold up a launch.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Where the configuration is if `SLURM_CONF` does not say. The last is for a cluster that hands it out to its nodes.
+const FOLDERS: [&str; 3] = ["/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"];
 
 pub fn job() -> Option<String> {
     variable("SLURM_JOB_ID").or_else(|| variable("SLURM_JOBID"))
@@ -42,14 +52,31 @@ fn listed_gpus() -> Option<String> {
     }
 }
 
-/// The allocated GPUs' indices, where `visible` GPUs show that nothing hides the node's others.
-///
-/// Device cgroups leave only the allocation visible and number it from 0, while SLURM's variables
-/// keep the node's numbers. Those then say nothing about what is visible.
-pub fn allocated_indices(visible: usize) -> Option<Vec<u32>> {
-    job()?;
-    let indices: Vec<u32> = listed_gpus()?.split(',').map(|index| index.trim().parse().ok()).collect::<Option<_>>()?;
-    (visible > indices.len() && indices.iter().all(|&index| (index as usize) < visible)).then_some(indices)
+/// The job's list, which is empty where only its length is known.
+pub fn allocated() -> Option<String> {
+    has_allocation().then(|| listed_gpus().unwrap_or_default())
+}
+
+/// The cards that SLURM's numbers stand for: a number is a position among those that `gres.conf` lists.
+pub fn numbering(snapshot: &Snapshot) -> Option<Vec<Uuid>> {
+    let known = || FOLDERS.iter().map(|folder| Path::new(folder).join("slurm.conf")).find(|file| file.exists());
+    let slurm_conf = variable("SLURM_CONF").map(PathBuf::from).or_else(known)?;
+    let gres_conf = std::fs::read_to_string(slurm_conf.with_file_name("gres.conf")).ok()?;
+    let nodes = || std::fs::read_to_string(&slurm_conf).unwrap_or_default();
+    let listed = gres::listed(&gres_conf, &variable("SLURMD_NODENAME")?, nodes)?;
+    let position = |minor: u32| snapshot.minors.iter().position(|known| *known == Some(minor));
+    let mut cards = listed.minors.into_iter().map(position).collect_vec();
+    if listed.is_detected {
+        // A card that does not answer has no known file, and so no known place.
+        cards = cards.into_iter().collect::<Option<Vec<_>>>()?.into_iter().sorted().map(Some).collect();
+    }
+    // Where all the cards are listed and alike, every job without gpurun takes its number for `nvidia-smi`'s.
+    // Following the files would put ours on their cards.
+    let are_alike = snapshot.gpus.iter().filter_map(|gpu| gpu.name.as_ref()).all_equal();
+    if (are_alike && cards.len() == snapshot.gpus.len()) || cards.iter().all(Option::is_none) {
+        return None;
+    }
+    Some(cards.into_iter().map(|at| at.map_or(Uuid::unknown(u32::MAX), |at| snapshot.gpus[at].uuid.clone())).collect())
 }
 
 /// Refuses a job with no GPU allocation on a node whose GPUs SLURM hands out.
