@@ -22,7 +22,7 @@ use crate::view::names::Names;
 use crate::view::overview::Overview;
 use crate::view::table::{Canvas, Subject, Table};
 use crate::view::{self, json};
-use crate::{owners, settings};
+use crate::{owners, settings, wait};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum StatusForm {
@@ -77,10 +77,11 @@ impl Page<'_> {
     fn render(&self, reader: &mut Reader, signals: &Signals) -> Result<String> {
         let snapshot = reader.read(signals)?;
         let ledger = Ledger::open(&Ledger::path())?;
-        let entries = ledger.entries()?;
+        let mut entries = ledger.entries()?;
         let waiters: Vec<Waiter> =
             entries.tickets.iter().filter_map(|&ticket| ledger.waiter(ticket).transpose()).collect::<Result<_>>()?;
         let owners = owners::find(&snapshot, &entries.claims);
+        wait::apply_settings(&settings::read()?, &snapshot, &owners, &mut entries);
         let input = PolicyInput {
             snapshot: &snapshot,
             entries: &entries,

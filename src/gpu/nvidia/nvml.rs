@@ -89,7 +89,7 @@ pub struct Extras {
 }
 
 /// What depends on the variables and folders of whoever asks for a snapshot.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Surroundings {
     pub mps_daemon: Option<Daemon>,
     pub needs_minors: bool,

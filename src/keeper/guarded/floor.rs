@@ -7,8 +7,8 @@
 use crate::keeper::held_memory::{ChunkSizes, HEADROOM, HeldMemory};
 use crate::units::Mib;
 
-/// Held beyond the promise, out of memory that is promised to nobody.
-pub const MARGIN: Mib = Mib::GIB;
+/// A quarter of the promise is held beyond it, within these limits, out of memory that is promised to nobody.
+const MARGIN: (Mib, Mib) = (Mib::GIB, Mib(4096));
 /// Never taken. The driver needs a little for page tables.
 const LEAST_FREE: Mib = Mib(16);
 /// What a process needs to get as far as being listed.
@@ -19,7 +19,7 @@ const TOLERANCE: Mib = Mib(64);
 pub struct Floor {
     memory: HeldMemory,
     amount: Mib,
-    pub margin: Mib,
+    margin: Mib,
     /// What the job's use and the held memory have come to together. Up to that, whatever the job gives back is
     /// taken. More is taken only from what lies free beyond `headroom`.
     secured: Mib,
@@ -45,6 +45,11 @@ impl Floor {
         self.memory.held()
     }
 
+    /// `room` is our part of the memory that is promised to nobody.
+    pub fn set_room(&mut self, room: Mib) {
+        self.margin = Mib(self.amount.0 / 4).clamp(MARGIN.0, MARGIN.1).min(room);
+    }
+
     /// Before the job takes `amount`. Releases only what does not fit in `free`.
     pub fn make_way(&mut self, amount: Mib, free: Mib) {
         self.memory.release_at_least(amount - (free - LEAST_FREE));
@@ -66,6 +71,10 @@ impl Floor {
     /// After the job has taken or freed memory. Does not ask the driver what is free, which takes time.
     pub fn settle(&mut self, used: Mib) {
         self.release_excess(used);
+        self.take_back(used);
+    }
+
+    pub fn take_back(&mut self, used: Mib) {
         while self.memory.grow_by(ChunkSizes::Few, self.target(used) - self.held()).unwrap_or(false) {}
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use super::floor::{Floor, MARGIN};
+use super::floor::Floor;
 use super::in_force::{InForce, Protections};
 use super::neighbours::{Lender, Neighbours};
 use super::unreached::{Sighting, Unreached};
@@ -26,7 +26,7 @@ const UNKNOWN_NEED: (Mib, Mib) = (Mib(32), Mib(2048));
 /// How long a refused call is repeated while a lender has yet to let go.
 const LENDER_PATIENCE: Duration = Duration::from_secs(2);
 /// Between reviews while a floor's job is on the GPU. A process that the guard does not reach has about 100 ms.
-const WATCHFUL: Duration = Duration::from_millis(25);
+const WATCHFUL: Duration = Duration::from_millis(40);
 /// Between reviews where nothing is held, and between readings of the margin while no claim changes.
 const RELAXED: Duration = Duration::from_secs(1);
 
@@ -43,6 +43,8 @@ pub struct Exchange {
     first: Option<Question>,
     /// The card's, once the call has been made.
     free: Mib,
+    /// What the job will use once the call that frees has been made.
+    used_once_freed: Option<Mib>,
     released: Mib,
     short_since: Option<Moment>,
 }
@@ -118,6 +120,7 @@ impl GuardedGpu {
             Question::Give => {
                 exchange.free = self.unit.memory().unwrap_or_default().free;
                 let used = self.usage.total() - amount;
+                exchange.used_once_freed = Some(used);
                 self.own_floor().into_iter().for_each(|floor| floor.anticipate(used, exchange.free));
             }
             Question::Measure => {
@@ -128,7 +131,8 @@ impl GuardedGpu {
             Question::Short => reply.is_yes = self.release_more(amount, exchange),
             Question::Done if first == Question::Measure && !self.usage.has(pid) => {}
             Question::Done => {
-                let slack = self.finish(pid, allocated, first, exchange.free).bytes();
+                exchange.used_once_freed = None;
+                let slack = self.finish(pid, allocated, exchange).bytes();
                 (reply.least, reply.most) =
                     (request.allocated.saturating_sub(slack), request.allocated.saturating_add(slack));
             }
@@ -143,6 +147,12 @@ impl GuardedGpu {
             if self.defers_to_lender && self.lender != Some(Lender::Throughout) { self.left() } else { Mib::ZERO };
         let held = self.holding.held() + if request.question == Question::Measure { awaited } else { Mib::ZERO };
         Reply { held: held.bytes(), is_urgent: self.own_floor().is_some() && exchange.free < PLENTY, ..reply }
+    }
+
+    /// While a process frees memory on a full card, asks the driver for that memory over and over. One of
+    /// those calls is then next in line, ahead of any neighbour that has yet to learn what is free.
+    pub fn reach_for_freed(&mut self, exchange: &Exchange) {
+        exchange.used_once_freed.zip(self.own_floor()).into_iter().for_each(|(used, floor)| floor.take_back(used));
     }
 
     /// Looks at the GPU, and returns when to do so again. During an exchange it only releases.
@@ -160,7 +170,7 @@ impl GuardedGpu {
         let Holding::Floor(floor) = &mut self.holding else { return RELAXED };
         if self.neighbours.have_changed() | self.next_margin.has_passed() {
             let room = self.neighbours.room().filter(|_| !self.share.whole);
-            floor.margin = room.map_or(Mib::ZERO, |room| MARGIN.min(Mib(room.unpromised.0 / room.floors)));
+            floor.set_room(room.map_or(Mib::ZERO, |room| Mib(room.unpromised.0 / room.floors)));
             self.next_margin = Moment::after(RELAXED);
         }
         if self.sighting != Sighting::None || self.defers_to_lender {
@@ -242,13 +252,13 @@ impl GuardedGpu {
     }
 
     /// Returns how much the process may take or free without asking.
-    fn finish(&mut self, pid: u32, allocated: Mib, first: Question, free: Mib) -> Mib {
-        // Freed memory lies in the open, so there is no time to ask the driver.
-        match first {
-            Question::Give | Question::Measure => self.usage.allow(pid, allocated),
-            _ => drop(self.hear_from(pid, allocated)),
+    fn finish(&mut self, pid: u32, allocated: Mib, exchange: &Exchange) -> Mib {
+        self.usage.allow(pid, allocated);
+        // Only the driver knows how much a call has taken that it refused at first.
+        if exchange.short_since.is_some() {
+            self.hear_from(pid, allocated);
         }
-        let slack = if free >= PLENTY && self.left() >= PLENTY { SLACK } else { Mib::ZERO };
+        let slack = if exchange.free >= PLENTY && self.left() >= PLENTY { SLACK } else { Mib::ZERO };
         self.usage.allow(pid, allocated + slack);
         let used = self.usage.total();
         self.own_floor().into_iter().for_each(|floor| floor.settle(used));

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
+use crate::gpu::nvidia::nvml::Surroundings;
 use crate::gpu::nvidia::nvml::{Driver, Extras};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Share};
@@ -64,7 +65,7 @@ impl Neighbours {
         });
         let ledger = Ledger::open(self.ledger).ok()?;
         let entries = Entries { claims: ledger.claims().ok()?, ..Entries::default() };
-        let snapshot = self.driver.get_mut()?.as_mut()?.snapshot(Extras::default(), false);
+        let snapshot = self.driver.get_mut()?.as_mut()?.snapshot(Extras::default(), Surroundings::default());
         let owners = &owners::find(&snapshot, &entries.claims);
         let input =
             PolicyInput { snapshot: &snapshot, entries: &entries, records: &ledger, owners, now: Moment::now() };

@@ -36,7 +36,10 @@ pub fn serve(mut gpu: GuardedGpu, socket: &GuardSocket) -> ! {
                 next_review = Moment(0);
                 None
             }
-            None => None,
+            None => {
+                open.iter().filter(|_| !spin_until.has_passed()).for_each(|open| gpu.reach_for_freed(&open.exchange));
+                None
+            }
         };
         if let Some(mut current) = heard_from {
             let heard = current.caller.receive();

@@ -65,7 +65,7 @@ impl<'a> Overview<'a> {
                 user: names.user(waiter.ticket.user),
                 name: escape(waiter.record.label.text(), 64),
                 place,
-                waited: input.now - waiter.ticket.arrived,
+                waited: input.now - waiter.launched(),
                 reason,
                 waiter,
             }
