@@ -18,18 +18,20 @@ use crate::owners;
 use crate::policy::Plan;
 use crate::settings;
 use crate::timing::SHORT_TICK;
-use crate::units::Moment;
+use crate::units::{Mib, Moment};
 
 pub struct Observer<'a> {
     cx: Context<'a>,
     pub driver: DriverLink<'a>,
     /// Worked out once: a card that is lost later must not shift the meaning of an inherited index.
     visible: Option<VisibleGpus>,
+    /// The last look found no keeper holding memory.
+    saw_nothing_held: bool,
 }
 
 impl<'a> Observer<'a> {
     pub fn new(cx: Context<'a>, reader: Option<Reader>) -> Self {
-        Self { cx, driver: DriverLink::new(cx, reader), visible: None }
+        Self { cx, driver: DriverLink::new(cx, reader), visible: None, saw_nothing_held: false }
     }
 
     pub fn has_looked(&self) -> bool {
@@ -40,11 +42,20 @@ impl<'a> Observer<'a> {
     pub fn observe(&mut self, entry: &mut QueueEntry, has_gathered: bool) -> Attempt<Look> {
         let (cx, began) = (self.cx, Moment::now());
         let has_load = cx.spec.options.request.max_util.is_some();
-        let (extras, reader) = (self.extras(has_load), self.driver.open()?);
-        // The ledger comes first. A job that it shows as ended has then returned its memory in the snapshot.
+        let (extras, reader) = (self.extras(has_load), &*self.driver.open()?);
+        // The ledger comes first: a job that it shows as ended has then returned its memory in the snapshot, and
+        // what it shows as held is missing there. A waiter saves time by reading both at once where nothing is held.
+        // At worst it takes the memory of a job that ends just then for a stranger's, and is woken again.
+        let is_at_once = self.saw_nothing_held && entry.has_waited();
+        let order_if = |is_due: bool| _ = is_due.then(|| reader.order(extras));
+        order_if(is_at_once);
         let (settings, ledger) = (settings::read()?, Ledger::open(cx.ledger_path)?);
-        let mut entries = ledger.entries_before(|| reader.order(extras))?;
-        let (snapshot, taken) = self.driver.collect(extras)?;
+        let mut entries = ledger.entries_before(|| order_if(!is_at_once))?;
+        let (mut snapshot, mut taken) = self.driver.collect(extras)?;
+        self.saw_nothing_held = entries.claims.iter().flat_map(|claim| &claim.kept).all(|kept| kept.held == Mib::ZERO);
+        if is_at_once && !self.saw_nothing_held {
+            (snapshot, taken) = self.driver.snapshot(extras)?;
+        }
         // A driver may take seconds to start, in which earlier arrivals have taken their places.
         if taken - began > SHORT_TICK {
             entries = Entries { claims: entries.claims, ..ledger.entries()? };
