@@ -1,6 +1,7 @@
 //! Everything that people and scripts read.
 
 pub mod grant;
+pub mod history;
 pub mod json;
 pub mod names;
 pub mod never;
