@@ -37,6 +37,16 @@ _gpurun_wrapped() {
     fi
 }
 
+# Offers the names of the user's jobs that begin with $1. A name is never expanded, whatever is in it.
+_gpurun_jobs() {
+    local name
+    while IFS= read -r name; do
+        printf -v name %q "$name"
+        # Bash replaces only what follows the last = or :, which is $2.
+        [[ $name == "$1"* ]] && COMPREPLY+=("${name:${#1}-${#2}}")
+    done < <(gpurun completions bash --jobs 2>/dev/null)
+}
+
 _gpurun() {
     # Bash splits words at = and :, so pieces with no space between them are joined again.
     local line=${COMP_LINE:0:COMP_POINT} typed=() starts=() last=-1 i piece
@@ -50,16 +60,19 @@ _gpurun() {
         line=${line:${#piece}}
     done
 
-    local current=${typed[last]} sub='' option='' start='' options='' operands='' choices=''
+    local current=${typed[last]} sub='' option='' start='' options='' operands='' choices='' operand='' value=''
     if ((last > 1)) && [[ ' hold pick status doctor completions ' == *" ${typed[1]} "* ]]; then
         sub=${typed[1]}
     fi
 
     # Finds where the wrapped command starts, or which option awaits its value.
-    local valued='^(-[^-mnt]*[mnt]|--(min-free|up-to|gpus|max-util|max-load|stable-for|only|exclude|model|timeout|interval|name|ids|for|pid))$'
+    local valued='^(-[^-mnt]*[mnt]|--(min-free|up-to|gpus|max-util|max-load|stable-for|only|exclude|model|timeout|interval|name|ids|log|follow|cancel|after|max-time|notify|max-jobs|quota|for|for-job|pid))$'
     for ((i = 1; i < last; i++)); do
         if [[ $option ]]; then
             option=''
+        elif [[ ! $sub && ${typed[i]} =~ ^--(follow|cancel)$ ]]; then
+            operand=job
+            break
         elif [[ ${typed[i]} =~ $valued ]]; then
             option=${typed[i]}
         elif [[ ! $sub && ${typed[i]} == -- ]]; then
@@ -75,16 +88,21 @@ _gpurun() {
     fi
 
     case $sub in
-        '') options='-m --min-free --up-to -x --exclusive -n --gpus --max-util --max-load --stable-for --only --exclude --model --pack -t --timeout --no-wait --interval --name -q --quiet -v --verbose --hold --limit --ids --fallback-cpu -h --help -V --version' operands='' ;;
-        'hold') options='--for --keep-warm -m --min-free --up-to -x --exclusive -n --gpus --max-util --max-load --stable-for --only --exclude --model --pack -t --timeout --no-wait --interval --name -q --quiet -v --verbose -h --help' operands='' ;;
+        '') options='-m --min-free --up-to -x --exclusive -n --gpus --max-util --max-load --stable-for --only --exclude --model --pack -t --timeout --no-wait --interval --name -q --quiet -v --verbose --hold --limit --ids --fallback-cpu -d --detach --log --follow --cancel --after --max-time --notify --first --max-jobs --quota -h --help -V --version' operands='' ;;
+        'hold') options='--for --keep-warm --for-job -m --min-free --up-to -x --exclusive -n --gpus --max-util --max-load --stable-for --only --exclude --model --pack -t --timeout --no-wait --interval --name -q --quiet -v --verbose -h --help' operands='' ;;
         'pick') options='--for --pid --ids --export -m --min-free --up-to -x --exclusive -n --gpus --max-util --max-load --stable-for --only --exclude --model --pack -t --timeout --no-wait --interval --name -q --quiet -v --verbose -h --help' operands='' ;;
-        'status') options='--json --free --watch -h --help' operands='' ;;
+        'status') options='--mine --history --json --free --watch -h --help' operands='' operand=job ;;
         'doctor') options='-h --help' operands='' ;;
         'completions') options='-h --help' operands='bash zsh fish' ;;
     esac
     case $option in
-        --hold) choices='until-exec between-steps until-cuda' ;;
+        --hold) choices='until-exec between-steps until-exit until-cuda' ;;
+        --limit) choices='soft hard' ;;
         --ids) choices='auto index uuid' ;;
+        --log) value=file ;;
+        --follow) value=job ;;
+        --cancel) value=job ;;
+        --after) value=job ;;
     esac
 
     COMPREPLY=()
@@ -92,6 +110,10 @@ _gpurun() {
         compopt -o default
     elif [[ $start ]] && ((start < last)); then
         _gpurun_wrapped "${starts[start]}" "$2"
+    elif [[ $value == job || ($operand == job && $current != -*) ]]; then
+        _gpurun_jobs "$current" "$2"
+    elif [[ $value == file ]]; then
+        compopt -o default
     elif [[ $option ]]; then
         mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$current")
     elif [[ ! $start && $current == -* ]]; then

@@ -7,6 +7,7 @@ mod error;
 mod gpu;
 mod grant;
 mod guard;
+mod history;
 mod keeper;
 mod ledger;
 mod owners;
@@ -24,7 +25,7 @@ mod wait;
 use std::ffi::{OsString, c_char, c_int};
 
 use cli::Action;
-use commands::{doctor, status};
+use commands::{doctor, jobs, status};
 use error::{ErrorKind, Result};
 use gpu::reader::Reader;
 
@@ -64,16 +65,24 @@ fn fail(status: i32) -> i32 {
 
 fn dispatch() -> Result<i32> {
     let arguments: Vec<OsString> = std::env::args_os().collect();
+    if keeper::JobDescription::succeed_keeper(&arguments) {
+        return Ok(0);
+    }
     // NVML's start is most of a launch, so everything else is done meanwhile. A failure shows again later.
     let reader =
         cli::looks_like_launch(&arguments).then(|| Reader::start_for(keeper::succeed_reader)).and_then(Result::ok);
-    match cli::parse(arguments)? {
-        Action::Launch(launch) => match launch.run(reader)? {},
+    let action = cli::parse(arguments)?;
+    let reader = reader.filter(|_| matches!(action, Action::Launch(_)));
+    match action {
+        Action::Launch(launch) => return launch.run(reader),
+        Action::Follow(jobs, verbosity) => return jobs::follow::run(&jobs, verbosity),
+        Action::Cancel(jobs, verbosity) => jobs::cancel::run(&jobs, verbosity)?,
         Action::Hold(hold) => hold.run()?,
         Action::Pick(pick) => pick.run()?,
         Action::Status(options) => status::run(&options)?,
         Action::Doctor => return doctor::run(cli::check_defaults()),
         Action::Completions(shell) => view::print(&cli::completions::script(shell))?,
+        Action::JobNames => view::print(&jobs::names()?)?,
         Action::Print(help) => drop(help.print()),
     }
     Ok(0)

@@ -21,12 +21,23 @@ struct Value {
     is_optional: bool,
 }
 
+impl Value {
+    fn is_job(&self) -> bool {
+        self.name == "JOB"
+    }
+
+    fn is_file(&self) -> bool {
+        self.name == "FILE"
+    }
+}
+
 /// The launch, whose `word` is empty, or a subcommand.
 struct Context {
     word: String,
     about: String,
     flags: Vec<Flag>,
     operands: String,
+    takes_job: bool,
 }
 
 impl Context {
@@ -47,8 +58,9 @@ impl Context {
         Self {
             word: word.to_owned(),
             about: summary(command.get_about()),
-            flags: command.get_arguments().filter(|arg| !arg.is_positional()).map(flag).collect(),
+            flags: command.get_arguments().filter(|arg| !arg.is_positional() && !arg.is_hide_set()).map(flag).collect(),
             operands: command.get_positionals().map(choices).join(" "),
+            takes_job: command.get_positionals().any(|arg| arg.get_id() == "job"),
         }
     }
 }
@@ -91,11 +103,17 @@ pub fn script(shell: Shell) -> String {
 fn bash(contexts: &[Context]) -> String {
     let options = contexts.iter().map(|context| {
         let names = context.flags.iter().flat_map(|flag| &flag.names).join(" ");
-        format!("        '{}') options='{names}' operands='{}' ;;", context.word, context.operands)
+        let kind = if context.takes_job { " operand=job" } else { "" };
+        format!("        '{}') options='{names}' operands='{}'{kind} ;;", context.word, context.operands)
     });
     let choices = contexts[0].flags.iter().filter_map(|flag| {
-        let value = flag.value.as_ref().filter(|value| !value.choices.is_empty())?;
-        Some(format!("        {}) choices='{}' ;;", flag.names.join(" | "), value.choices))
+        let setting = match flag.value.as_ref()? {
+            value if value.is_job() => "value=job".to_owned(),
+            value if value.is_file() => "value=file".to_owned(),
+            value if value.choices.is_empty() => return None,
+            value => format!("choices='{}'", value.choices),
+        };
+        Some(format!("        {}) {setting} ;;", flag.names.join(" | ")))
     });
     format!(
         "    case $sub in\n{}\n    esac\n    case $option in\n{}\n    esac",
@@ -113,13 +131,19 @@ fn zsh(contexts: &[Context]) -> String {
             (true, false) => ("=", ":"),
             (true, true) => ("=-", "::"),
         };
-        let action = if value.choices.is_empty() { " ".to_owned() } else { format!("({})", value.choices) };
+        let action = match value.choices.as_str() {
+            _ if value.is_job() => "_gpurun_jobs".to_owned(),
+            _ if value.is_file() => "_files".to_owned(),
+            "" => " ".to_owned(),
+            choices => format!("({choices})"),
+        };
         format!("{rivals}{name}{joint}[{}]{colons}{}:{action}", flag.help, value.name)
     };
     let arm = |context: &Context| {
         let specs = context.flags.iter().flat_map(|flag| flag.names.iter().map(move |name| spec(flag, name)));
         let operand = (!context.operands.is_empty()).then(|| format!("1:shell:({})", context.operands));
-        let lines = specs.chain(operand).map(|spec| format!("      {}\n", quote(&spec))).join("");
+        let job = context.takes_job.then(|| "1:job:_gpurun_jobs".to_owned());
+        let lines = specs.chain(operand).chain(job).map(|spec| format!("      {}\n", quote(&spec))).join("");
         format!("    '{}') specs=(\n{lines}    ) ;;\n", context.word)
     };
     let described = |context: &Context| format!("    {}\n", quote(&format!("{}:{}", context.word, context.about)));
@@ -147,11 +171,16 @@ fn fish(contexts: &[Context]) -> String {
         if !context.operands.is_empty() {
             lines.push(format!("{within} -a '{}'", context.operands));
         }
+        if context.takes_job {
+            lines.push(format!("{within} -a '(__gpurun_jobs)'"));
+        }
         for flag in &context.flags {
             let names = flag.names.iter().map(|name| {
                 name.strip_prefix("--").map_or_else(|| format!("-s {}", &name[1..]), |long| format!("-l {long}"))
             });
             let value = flag.value.as_ref().map(|value| match value.choices.as_str() {
+                _ if value.is_job() => " -x -a '(__gpurun_jobs)'".to_owned(),
+                _ if value.is_file() => " -r -F".to_owned(),
                 "" => " -x".to_owned(),
                 choices => format!(" {} -a '{choices}'", if value.is_optional { "-f" } else { "-x" }),
             });

@@ -9,6 +9,7 @@ use crate::request::{Count, HoldMode, Ids, Limit, Size};
 use crate::values::{self, List};
 
 const USAGE: &str = "gpurun [OPTIONS] [--] COMMAND [ARG]...
+       gpurun --follow|--cancel JOB...
        gpurun hold|pick|status|doctor|completions [OPTIONS]";
 
 pub const EXAMPLES: &str = "\
@@ -17,18 +18,24 @@ Examples:
   gpurun -m 10G python train.py            10 GiB on a GPU that may be shared
   gpurun -n 2..4 --hold ./train.sh         two to four GPUs, safe from snatching
   gpurun -t 1h --fallback-cpu ./eval.sh    after an hour, run without a GPU
+  gpurun -d -m 10G python train.py         queue it, and log out
+  gpurun --follow train.py                 its log, and then its exit status
   gpurun hold -m 50% --for 2h              reserve half a GPU for your next job
   eval \"$(gpurun pick --export --pid $$)\"  claim a GPU for this shell
   gpurun status                            who has the GPUs, and who waits
+  gpurun status --history                  your ended jobs
 
 Values:
   SIZE      10G, 1.5GiB, 500M, or 40% of the card; a bare number is MiB
   DURATION  90, 0.5s, 200ms, 5m, 1h30m, 2d or 1:30:00
   LIST      nvidia-smi indices, ranges or UUID prefixes: 0,2-3,GPU-c458
+  JOB       one of your jobs by id or PID, or all of them that have a name
 
 Environment:
   GPURUN_MIN_FREE, GPURUN_MAX_UTIL, GPURUN_TIMEOUT, GPURUN_ONLY, GPURUN_EXCLUDE
   and GPURUN_IDS give defaults. GPURUN_DIR moves the ledger from /var/tmp/gpurun.
+  GPURUN_HISTORY=off records nothing. The history and logs are kept under
+  XDG_STATE_HOME, by default in ~/.local/state/gpurun.
   Only GPUs in an inherited CUDA_VISIBLE_DEVICES are chosen. The command gets
   CUDA_VISIBLE_DEVICES, CUDA_DEVICE_ORDER, GPURUN_UUIDS, GPURUN_COUNT,
   GPURUN_MEMORY_MIB, GPURUN_MEMORY_FRACTION and GPURUN_CLAIM.
@@ -74,6 +81,47 @@ pub struct LaunchFlags {
     /// With no GPU or driver, or after the timeout, run with CUDA_VISIBLE_DEVICES empty
     #[arg(long, hide_short_help = true, help_heading = "Launch")]
     pub fallback_cpu: bool,
+
+    /// Queue the job, print its id and return; it survives the terminal
+    ///
+    /// Everything that can be checked is checked first. The job's stdin is empty, and its stdout and
+    /// stderr go to its log.
+    #[arg(short, long, help_heading = "Your jobs")]
+    pub detach: bool,
+
+    /// With --detach: append the output to this file; %j is the job's id and %x its name
+    #[arg(long, value_name = "FILE", hide_short_help = true, help_heading = "Your jobs")]
+    pub log: Option<OsString>,
+
+    /// Print a job's log until it ends, and exit with its status
+    ///
+    /// For several jobs: progress, then a table of those that failed, and status 1 if any did. With
+    /// --quiet it only waits. Ctrl-C leaves the jobs alone.
+    #[arg(long, value_name = "JOB", num_args = 0.., help_heading = "Your jobs")]
+    pub follow: Option<Vec<OsString>>,
+
+    /// Take jobs out of the queue, or end them
+    ///
+    /// Waiters go first. All the processes of a running job get TERM, and KILL after 30 s. Also ends a
+    /// reservation or a pick's claim, but never the process that a pick named.
+    #[arg(long, value_name = "JOB", num_args = 0.., help_heading = "Your jobs")]
+    pub cancel: Option<Vec<OsString>>,
+
+    /// Join the queue when this detached job has succeeded; if it fails, end with status 125
+    #[arg(long, value_name = "JOB", hide_short_help = true, help_heading = "Your jobs")]
+    pub after: Vec<OsString>,
+
+    /// Send the job TERM when it has run this long; KILL follows 30 s later
+    #[arg(long, value_name = "DURATION", value_parser = values::positive_duration, allow_hyphen_values = true)]
+    #[arg(hide_short_help = true, help_heading = "Your jobs")]
+    pub max_time: Option<Duration>,
+
+    /// Run this by sh -c when the job starts and when it has ended
+    ///
+    /// It gets GPURUN_EVENT (start or end), GPURUN_JOB, GPURUN_NAME, GPURUN_LOG and, at the end,
+    /// GPURUN_STATUS.
+    #[arg(long, value_name = "COMMAND", hide_short_help = true, help_heading = "Your jobs")]
+    pub notify: Option<OsString>,
 
     /// Go ahead of your own waiters
     #[arg(long, hide_short_help = true, help_heading = "Your jobs")]
@@ -153,7 +201,7 @@ pub struct WaitFlags {
     #[arg(long, value_name = "DURATION", value_parser = values::duration, hide_short_help = true, help_heading = "Waiting")]
     pub interval: Option<Duration>,
 
-    /// Label in `gpurun status`
+    /// The job's name; by default its program, script or module
     #[arg(long, value_name = "TEXT", hide_short_help = true, help_heading = "Waiting")]
     pub name: Option<OsString>,
 
@@ -184,7 +232,12 @@ pub enum Word {
     /// Check that a launch can work here, and say how to mend what cannot
     Doctor,
     /// Print the completion script for a shell
-    Completions { shell: Shell },
+    Completions {
+        shell: Shell,
+        /// Print the names of your jobs instead, for that script
+        #[arg(long, hide = true)]
+        jobs: bool,
+    },
 }
 
 #[derive(Args, Debug)]
@@ -230,7 +283,7 @@ pub struct PickFlags {
 #[derive(Args, Debug)]
 pub struct StatusFlags {
     /// Show one of your jobs in full, by id or PID, or all that have this name
-    #[arg(conflicts_with = "free")]
+    #[arg(conflicts_with = "free", value_name = "JOB")]
     pub job: Option<OsString>,
 
     /// Keep to your own jobs

@@ -8,14 +8,16 @@ mod manual;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
 use self::flags::{LaunchFlags, Shell, SubcommandFlags, WaitFlags, Word};
 use crate::commands::hold::Hold;
-use crate::commands::launch::{Launch, Protection};
+use crate::commands::launch::{JobOptions, Launch, Protection};
 use crate::commands::pick::Pick;
 use crate::commands::status::{Status, StatusForm};
 use crate::error::{Error, Result};
+use crate::ledger::format::Label;
 use crate::request::{Filter, Ids, JobName, Limit, OwnRules, Request, Selector, Size, Verbosity, WaitOptions};
 use crate::sys::startup::variable;
 use crate::text::escape;
@@ -23,12 +25,16 @@ use crate::units::format_duration;
 use crate::values;
 
 pub enum Action {
-    Launch(Launch),
+    Launch(Box<Launch>),
+    Follow(Vec<JobName>, Verbosity),
+    Cancel(Vec<JobName>, Verbosity),
     Hold(Hold),
     Pick(Pick),
     Status(Status),
     Doctor,
     Completions(Shell),
+    /// For the completion scripts.
+    JobNames,
     /// Help or the version.
     Print(clap::Error),
 }
@@ -40,7 +46,7 @@ fn first_word(arguments: &[OsString]) -> &str {
 /// Told from the first word alone, which takes far less time than parsing.
 pub fn looks_like_launch(arguments: &[OsString]) -> bool {
     let word = first_word(arguments);
-    !Word::has_subcommand(word) && !["", "-h", "--help", "-V", "--version"].contains(&word)
+    !Word::has_subcommand(word) && !["", "-h", "--help", "-V", "--version", "--follow", "--cancel"].contains(&word)
 }
 
 /// Whether this is `pick --export`. Told without parsing, so that it holds for bad usage too.
@@ -52,7 +58,9 @@ pub fn is_for_eval(arguments: &[OsString]) -> bool {
 pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
     let parsed = match Word::has_subcommand(first_word(&arguments)) {
         true => SubcommandFlags::try_parse_from(arguments).map(|flags| subcommand(flags.word)),
-        false => LaunchFlags::try_parse_from(arguments).map(launch),
+        false => LaunchFlags::command()
+            .try_get_matches_from(arguments)
+            .and_then(|matches| LaunchFlags::from_arg_matches(&matches).map(|flags| without_word(flags, &matches))),
     };
     parsed.unwrap_or_else(
         |refusal| if refusal.use_stderr() { Err(usage_error(&refusal)) } else { Ok(Action::Print(refusal)) },
@@ -72,6 +80,50 @@ fn usage_error(refusal: &clap::Error) -> Error {
     Error::failed(escape(message.join(" ").trim_start_matches("error: "), 400)).hint(tip.unwrap_or("see gpurun --help"))
 }
 
+fn without_word(mut flags: LaunchFlags, matches: &ArgMatches) -> Result<Action> {
+    let (option, jobs, action): (_, _, fn(_, _) -> _) = match (flags.follow.take(), flags.cancel.take()) {
+        (Some(jobs), _) => ("follow", jobs, Action::Follow),
+        (_, Some(jobs)) => ("cancel", jobs, Action::Cancel),
+        (None, None) => return launch(flags),
+    };
+    let is_misplaced = |arg: &&clap::Arg| {
+        let id = arg.get_id().as_str();
+        ![option, "quiet", "verbose", "command"].contains(&id)
+            && matches.value_source(id) == Some(ValueSource::CommandLine)
+    };
+    let example = format!("for example: gpurun --{option} train.py; JOB is a name, an id or a PID");
+    if let Some(other) = LaunchFlags::command().get_arguments().find(is_misplaced).and_then(clap::Arg::get_long) {
+        return Err(Error::failed(format!("--{other} cannot be used with --{option}")).hint(example));
+    }
+    // Those that follow another option are taken for a command.
+    match jobs.iter().chain(&flags.command).map(job_name).collect::<Vec<_>>() {
+        jobs if jobs.is_empty() => Err(Error::failed(format!("--{option} needs a job")).hint(example)),
+        jobs => Ok(action(jobs, verbosity(&flags.options))),
+    }
+}
+
+/// Cut as a label is, so that a long name finds its jobs.
+fn job_name(word: &OsString) -> JobName {
+    JobName(Label::new(&word.to_string_lossy(), None).program)
+}
+
+fn verbosity(flags: &WaitFlags) -> Verbosity {
+    match (flags.quiet, flags.verbose) {
+        (true, _) => Verbosity::Quiet,
+        (_, true) => Verbosity::Verbose,
+        _ => Verbosity::Normal,
+    }
+}
+
+fn keeps_history() -> Result<bool> {
+    let parse = |text: &str| match &*text.trim().to_lowercase() {
+        "on" | "1" | "yes" | "true" => Ok(true),
+        "off" | "0" | "no" | "false" => Ok(false),
+        _ => Err("write on or off".to_owned()),
+    };
+    Ok(or_variable(None, "GPURUN_HISTORY", parse)?.unwrap_or(true))
+}
+
 fn launch(flags: LaunchFlags) -> Result<Action> {
     let mut options = wait_options(flags.options)?;
     if flags.command.is_empty() {
@@ -84,13 +136,24 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
         return Err(Error::failed("--limit=hard needs --min-free")
             .hint("say how much the job may have, as in -m 10G --limit=hard"));
     }
-    Ok(Action::Launch(Launch {
+    if flags.log.is_some() && !flags.detach {
+        return Err(Error::failed("--log needs --detach").hint("add -d, or redirect the command's output in the shell"));
+    }
+    Ok(Action::Launch(Box::new(Launch {
         options,
+        job: JobOptions {
+            detach: flags.detach,
+            log: flags.log,
+            after: flags.after.iter().map(job_name).collect(),
+            max_time: flags.max_time,
+            notify: flags.notify,
+            keeps_history: keeps_history()?,
+        },
         protection: Protection { hold: flags.hold, limit: flags.limit },
         ids: ids(flags.ids)?,
         fallback_cpu: flags.fallback_cpu,
         command: flags.command,
-    }))
+    })))
 }
 
 fn subcommand(word: Word) -> Result<Action> {
@@ -115,12 +178,13 @@ fn subcommand(word: Word) -> Result<Action> {
                 _ => StatusForm::Table,
             },
             watch: flags.watch,
-            job: flags.job.map(|job| JobName(job.to_string_lossy().into_owned())),
+            job: flags.job.as_ref().map(job_name),
             mine: flags.mine,
             history: flags.history,
         }),
         Word::Doctor => Action::Doctor,
-        Word::Completions { shell } => Action::Completions(shell),
+        Word::Completions { shell, jobs: false } => Action::Completions(shell),
+        Word::Completions { jobs: true, .. } => Action::JobNames,
     })
 }
 
@@ -151,6 +215,7 @@ fn selectors(lists: Vec<values::List>, name: &str) -> Result<Vec<Selector>> {
 
 fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
     let options = WaitOptions {
+        verbosity: verbosity(&flags),
         request: Request {
             min_free: or_variable(flags.min_free, "GPURUN_MIN_FREE", values::size)?,
             up_to: flags.up_to,
@@ -175,11 +240,6 @@ fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
         )?,
         interval: flags.interval.filter(|interval| !interval.is_zero()),
         name: flags.name.map(|name| name.to_string_lossy().into_owned()),
-        verbosity: match (flags.quiet, flags.verbose) {
-            (true, _) => Verbosity::Quiet,
-            (_, true) => Verbosity::Verbose,
-            _ => Verbosity::Normal,
-        },
     };
     check_consistent(&options)?;
     Ok(options)

@@ -3,6 +3,8 @@
 pub mod doctor;
 mod environment;
 pub mod hold;
+pub mod jobs;
 pub mod launch;
 pub mod pick;
 pub mod status;
+mod watchers;

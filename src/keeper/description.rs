@@ -2,5 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct JobDescription {}
+use crate::history::{JobRecord, OsText};
+use crate::units::Moment;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobDescription {
+    pub job: JobRecord,
+    pub ledger: OsText,
+    /// When `--max-time` runs out.
+    pub stops_at: Option<Moment>,
+    pub notify: Option<OsText>,
+    pub keeps_history: bool,
+    /// The keeper holds memory, which only its exit is sure to give back.
+    pub holds_memory: bool,
+}

@@ -2,10 +2,13 @@
 //!
 //! While nobody borrows, it has a context, without which `nvidia-smi` would not list it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::awaited_job::AwaitedJob;
 use super::cuda::{Failure, Kernel};
+use super::follow::load::LoadWatch;
 use super::held_gpu::HeldGpu;
 use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
@@ -39,7 +42,9 @@ impl Reservation {
     pub fn run(mut self, ledger: &Ledger) -> ! {
         let (mut stamp, mut next_reading, mut alert_until, mut next_context) =
             (None, Moment(0), Moment(0), Moment::after(RESPITE));
+        let is_warming = self.watch_load();
         loop {
+            is_warming.store(self.kernel.is_some(), Relaxed);
             // The GPU is read before the ledger, so the claim of any listed process is known.
             let now = self.gpu.read();
             if now.pids != self.gpu.last.pids {
@@ -66,6 +71,21 @@ impl Reservation {
             }
             std::thread::sleep(pause);
         }
+    }
+
+    /// In a thread of its own, since a job's memory must never wait for a reading. Load does not count while
+    /// the flag that is returned says that our own kernel runs.
+    fn watch_load(&self) -> Arc<AtomicBool> {
+        let mut load = LoadWatch::begin(vec![self.gpu.memory.unit.uuid.clone()], self.gpu.memory.locks.clone());
+        let is_warming = Arc::new(AtomicBool::new(self.keep_warm));
+        let shared = Arc::clone(&is_warming);
+        let _ = std::thread::Builder::new().spawn(move || {
+            loop {
+                std::thread::sleep(load.next - Moment::now());
+                load.sample_if_due(!shared.load(Relaxed));
+            }
+        });
+        is_warming
     }
 
     /// Brings the awaited jobs in line with the claims that draw on us.

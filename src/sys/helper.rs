@@ -57,25 +57,17 @@ impl Helper {
     }
 
     fn spawn(title: &CStr, is_child: bool, work: impl FnOnce(Channel)) -> Result<Self> {
-        let failed = |cause: io::Error| {
-            // The end of input means that the second of two forks has failed.
-            let cause = if cause.kind() == io::ErrorKind::UnexpectedEof { Errno::EAGAIN.into() } else { cause };
-            let may_pass = matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory);
-            let kind = if may_pass { ErrorKind::OutOfProcesses } else { ErrorKind::Failed };
-            Error::new(kind, format!("cannot start a helper process: {cause}"))
-                .hint("check `ulimit -u` and `ulimit -n`")
-        };
-        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let (ours, theirs) = UnixStream::pair().map_err(cannot_start)?;
         let _signals = Deferred::all();
         // SAFETY: none of our code runs in another thread, so the child may go on running any of it.
-        match unsafe { fork() }.map_err(|cause| failed(cause.into()))? {
+        match unsafe { fork() }.map_err(|cause| cannot_start(cause.into()))? {
             ForkResult::Child => become_helper(title, theirs, is_child, work),
             ForkResult::Parent { child } => {
                 drop(theirs);
                 let mut pid = [0; 4];
                 if !is_child {
                     let _ = waitpid(child, None);
-                    (&ours).read_exact(&mut pid).map_err(failed)?;
+                    (&ours).read_exact(&mut pid).map_err(cannot_start)?;
                 }
                 let pid = if is_child { child } else { Pid::from_raw(i32::from_ne_bytes(pid)) };
                 Ok(Self { channel: Channel::new(ours), pid: Some(pid), is_child })
@@ -114,6 +106,14 @@ impl Drop for Helper {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
+}
+
+pub(super) fn cannot_start(cause: io::Error) -> Error {
+    // The end of input means that the second of two forks has failed.
+    let cause = if cause.kind() == io::ErrorKind::UnexpectedEof { Errno::EAGAIN.into() } else { cause };
+    let may_pass = matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory);
+    let kind = if may_pass { ErrorKind::OutOfProcesses } else { ErrorKind::Failed };
+    Error::new(kind, format!("cannot start a helper process: {cause}")).hint("check `ulimit -u` and `ulimit -n`")
 }
 
 /// Whether an orphan would become the job's child.
@@ -213,7 +213,7 @@ fn report_panics() {
 ///
 /// A preloaded library, such as jemalloc, may bring threads. Those run none of our code, and the
 /// library has to be safe across the forks of any program.
-fn check_one_thread() -> Result<()> {
+pub(super) fn check_one_thread() -> Result<()> {
     match startup::thread_count() {
         Some(count @ 2..) if !startup::may_have_foreign_threads() => Err(Error::failed(format!(
             "cannot start a helper process: gpurun has {count} threads, and needs to have one"

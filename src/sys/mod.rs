@@ -1,6 +1,9 @@
 //! Linux, wrapped in safe functions. Knows nothing of GPUs or the ledger.
 
 pub mod channel;
+pub mod detach;
+pub mod exit;
+pub mod family;
 mod handlers;
 pub mod helper;
 pub mod lock;

@@ -3,13 +3,13 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::signal::kill;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +67,20 @@ impl Identity {
         }
     }
 
+    /// Never reaches a later process with this PID. Without pidfds, one would have to begin within microseconds.
+    pub fn signal(&self, signal: Signal) {
+        // Opened first: if the process lives after that, the descriptor is its own.
+        let descriptor = pidfd(self.pid);
+        match descriptor {
+            _ if !self.is_in_our_namespace() || !self.is_alive() => {}
+            // SAFETY: the call takes an open descriptor and two integers, and a null pointer is allowed.
+            Ok(fd) => unsafe {
+                libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), signal as i32, std::ptr::null::<u8>(), 0);
+            },
+            Err(_) => _ = kill(Pid::from_raw(self.pid as i32), signal),
+        }
+    }
+
     /// Blocks until the process has ended or it is `until`. Returns whether it has ended.
     pub fn wait_for_exit(&self, until: Moment) -> bool {
         let exit = pidfd(self.pid).ok();
@@ -107,6 +121,10 @@ pub fn boot_id() -> &'static str {
     BOOT.get_or_init(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned())
 }
 
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 fn read(pid: u32, file: &str, most: u64) -> Option<Vec<u8>> {
     // After `unshare --pid` without a new /proc, the numbers there are another namespace's.
     static PROC_IS_OURS: OnceLock<bool> = OnceLock::new();
@@ -119,18 +137,21 @@ fn read(pid: u32, file: &str, most: u64) -> Option<Vec<u8>> {
     Some(content)
 }
 
-struct Stat {
-    name: String,
-    parent: u32,
-    started: u64,
-    is_zombie: bool,
+pub(super) struct Stat {
+    pub name: String,
+    pub parent: u32,
+    pub session: u32,
+    pub started: u64,
+    pub is_zombie: bool,
+    /// As `wait` would return it for a zombie, where the kernel shows it to us.
+    pub wait_status: Option<i32>,
     /// Another thread than a process's first, or one of the kernel's.
-    is_thread: bool,
+    pub is_thread: bool,
     is_in_exec: bool,
     is_stopped: bool,
 }
 
-fn stat(pid: u32) -> Option<Stat> {
+pub(super) fn stat(pid: u32) -> Option<Stat> {
     let content = read(pid, "stat", 4096)?;
     let text = String::from_utf8_lossy(&content);
     let (head, tail) = text.rsplit_once(')')?;
@@ -138,6 +159,9 @@ fn stat(pid: u32) -> Option<Stat> {
     Some(Stat {
         name: head.split_once('(')?.1.to_owned(),
         parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        // Those who may not see it are shown 0, and so they are for the wait channel.
+        wait_status: fields.get(49).and_then(|it| it.parse().ok()).filter(|&it| it != 0 || fields[32] != "0"),
         started: fields.get(19)?.parse().ok()?,
         // A first thread that has exited shows as a zombie while the others still run.
         is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),

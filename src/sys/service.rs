@@ -44,6 +44,12 @@ pub fn connect(name: &str) -> Option<Channel> {
     if_ours(stream.into())
 }
 
+/// What follows `prefix` in the names that are taken, by anyone.
+pub fn names_after(prefix: &str) -> Vec<String> {
+    let (sockets, start) = (std::fs::read("/proc/net/unix").unwrap_or_default(), format!(" @{prefix}"));
+    String::from_utf8_lossy(&sockets).lines().filter_map(|line| Some(line.split_once(&start)?.1.to_owned())).collect()
+}
+
 fn if_ours(stream: UnixStream) -> Option<Channel> {
     (socket::getsockopt(&stream, PeerCredentials).ok()?.uid() == local_uid()).then(|| Channel::new(stream))
 }

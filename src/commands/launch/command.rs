@@ -24,11 +24,6 @@ impl<'a> Command<'a> {
         Ok(Self { words })
     }
 
-    /// The program's name, without its folder.
-    pub fn name(&self) -> String {
-        Path::new(&self.words[0]).file_name().unwrap_or_default().to_string_lossy().into_owned()
-    }
-
     /// Returns only if the exec fails.
     pub fn exec(&self) -> Error {
         // Words that came from the kernel hold no NUL.

@@ -1,56 +1,100 @@
 //! A launch: check the command, wait, then become it.
 
 mod command;
+mod detach;
+mod job;
 mod limit;
+mod name;
 mod protection;
 mod ranks;
 mod warnings;
+mod words;
 
-use std::convert::Infallible;
 use std::ffi::OsString;
 
 use self::command::Command;
+use self::detach::{Detached, Side};
+pub use self::job::JobOptions;
 use self::protection::JobKeeper;
 pub use self::protection::Protection;
 use self::ranks::Rank;
 use self::warnings::Warnings;
 use super::environment::Variables;
+use super::jobs::after::After;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
+use crate::history::JobRecord;
 use crate::keeper::JobDescription;
-use crate::ledger::format;
+use crate::ledger::format::{ClaimKind, Label};
 use crate::request::{Ids, Limit, WaitOptions};
 use crate::sys::signals::Signals;
 use crate::view::reporter::Reporter;
-use crate::wait::{self, ClaimSpec, Granted};
+use crate::wait::{self, ClaimSpec, Granted, Prerequisite};
 
 pub struct Launch {
     pub options: WaitOptions,
+    pub job: JobOptions,
     pub protection: Protection,
     pub ids: Ids,
     pub fallback_cpu: bool,
     pub command: Vec<OsString>,
 }
 
+/// What the last steps before the exec share.
+struct Start<'a> {
+    launch: &'a Launch,
+    spec: &'a ClaimSpec<'a>,
+    job: JobRecord,
+    detached: Option<&'a Detached>,
+    signals: &'a Signals,
+    reporter: &'a Reporter,
+}
+
 impl Launch {
-    /// `reader` is one that has been started already.
-    pub fn run(self, reader: Option<Reader>) -> Result<Infallible> {
+    /// `reader` is one that has been started already. Only the caller of `--detach` gets a status back.
+    pub fn run(self, reader: Option<Reader>) -> Result<i32> {
         let command = Command::check(&self.command)?;
-        let signals = Signals::block()?;
         let reporter = Reporter::new(self.options.verbosity);
+        let program = name::of(&self.command);
+        let mut job = job::record(Label::new(&program, self.options.name.as_deref()).text(), &self.command);
+        let after = After::find(&self.job.after)?;
+        let detached = match self.job.detach.then(|| detach::split(&mut job, &self.job, &self.command)).transpose()? {
+            Some(Side::Caller(caller)) => {
+                // It is the job's now, and dropping it would kill it.
+                std::mem::forget(reader);
+                return caller.await_answer(&job, &reporter);
+            }
+            Some(Side::Job(detached)) => Some(detached),
+            None => None,
+        };
+
+        let signals = Signals::block()?;
         let warnings = Warnings::about(&self.command, &self.options);
         if let Some(warning) = &warnings.before_wait {
             reporter.warn(warning);
         }
         let spec = ClaimSpec {
+            id: job.id,
             hold: self.protection.hold,
+            max_time: self.job.time_limit(&reporter)?,
+            after: after.as_ref().map(|after| after as &dyn Prerequisite),
+            on_queued: &|| detached.iter().for_each(Detached::queued),
             ids: self.ids,
-            ..ClaimSpec::new(&self.options, format::ClaimKind::Job, &command.name())
+            ..ClaimSpec::new(&self.options, ClaimKind::Job, &program)
         };
         let rank = Rank::of_this_process();
-        let outcome = match rank {
+        // A detached job has left its launcher, and so is no rank of it.
+        let outcome = match rank.filter(|_| detached.is_none()) {
             Some(rank) => ranks::until_granted(rank, &spec, reader, &signals, &reporter),
             None => wait::until_granted(&spec, reader, &signals, &reporter),
+        };
+        let start = Start {
+            launch: &self,
+            spec: &spec,
+            job,
+            detached: detached.as_ref(),
+            signals: &signals,
+            reporter: &reporter,
         };
         // Lives until the exec, and is given back if that fails.
         let _claim = match outcome {
@@ -58,11 +102,14 @@ impl Launch {
                 if let Some(warning) = warnings.once_granted(granted.record.gpus.len()) {
                     reporter.warn(&warning);
                 }
-                Some(self.prepare(granted, &signals, &reporter)?)
+                Some(start.on_gpus(granted)?)
             }
             Err(error) if self.fallback_cpu && matches!(error.kind, ErrorKind::NoGpu | ErrorKind::GaveUp) => {
+                if let Some(after) = &after {
+                    after.await_alone(&spec, &signals, &reporter)?;
+                }
                 reporter.say_always(&format!("running without a GPU: {}", error.message));
-                Variables::without_gpu().export();
+                start.without_gpu()?;
                 None
             }
             Err(error) => return Err(error),
@@ -72,17 +119,43 @@ impl Launch {
         drop(signals);
         Err(command.exec())
     }
+}
 
-    fn prepare(&self, mut granted: Granted, signals: &Signals, reporter: &Reporter) -> Result<Granted> {
-        let mut keeper = JobKeeper::of(&mut granted, self.protection.limit == Some(Limit::Hard));
+impl Start<'_> {
+    fn on_gpus(self, mut granted: Granted) -> Result<Granted> {
+        let Self { launch, spec, signals, reporter, .. } = self;
+        let is_needed = launch.protection.limit == Some(Limit::Hard) || launch.job.needs_keeper(spec);
+        let mut keeper = JobKeeper::of(&mut granted, is_needed);
         let mut variables =
-            wait::patiently(signals, reporter, || Variables::for_grant(&granted, self.ids, true, signals))?;
+            wait::patiently(signals, reporter, || Variables::for_grant(&granted, launch.ids, true, signals))?;
         let in_force =
-            self.protection.apply(&granted, &mut keeper, &mut variables, &self.command, signals, reporter)?;
+            launch.protection.apply(&granted, &mut keeper, &mut variables, &launch.command, signals, reporter)?;
+        if matches!(keeper, JobKeeper::Missing) && spec.max_time.is_some() {
+            reporter.warn("the job runs without a time limit, since its keeper could not be started");
+        }
+        let description = self.begin(Some(&granted))?;
         reporter.say(&(granted.describe("using") + in_force));
         variables.export();
         granted.claim.keep_across_exec();
-        keeper.confirm(&JobDescription::default(), signals)?;
+        let holds_memory = matches!(keeper, JobKeeper::Holding(_));
+        keeper.confirm(&JobDescription { holds_memory, ..description }, signals)?;
         Ok(granted)
+    }
+
+    fn without_gpu(self) -> Result<()> {
+        let (is_needed, signals) = (self.launch.job.needs_keeper(self.spec), self.signals);
+        self.begin(None)?.keep_without_gpu(is_needed, signals)?;
+        Variables::without_gpu().export();
+        Ok(())
+    }
+
+    /// From here on the job counts as started.
+    fn begin(self, granted: Option<&Granted>) -> Result<JobDescription> {
+        let description = self.launch.job.describe(self.job, self.spec, granted);
+        if let Some(detached) = self.detached {
+            self.signals.check()?;
+            detached.starting(&description.job);
+        }
+        Ok(description)
     }
 }

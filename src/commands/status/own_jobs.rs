@@ -2,32 +2,47 @@
 
 use serde_json::Value;
 
+use crate::commands::jobs::{self, OwnJobs};
 use crate::error::Result;
 use crate::grant::Id;
+use crate::history::{JobRecord, Store};
 use crate::request::JobName;
+use crate::view::history;
 use crate::view::table::Canvas;
 
 /// Whether `job` stands for the job of our user that has this id, PID and name.
 pub fn is_meant(job: &JobName, id: Id, pid: Option<u32>, name: &str) -> bool {
-    job.0 == id.to_string() || pid.is_some_and(|pid| job.0 == pid.to_string()) || job.0 == name
+    jobs::is_meant(job, id, pid, name)
 }
 
 /// The value of `history` in the JSON.
-pub fn history_json(_job: Option<&JobName>) -> Result<Value> {
-    todo!()
+pub fn history_json(job: Option<&JobName>) -> Result<Value> {
+    Ok(latest(job, usize::MAX)?.iter().rev().map(history::json).collect())
 }
 
 /// The whole page of `status --history`.
-pub fn history_page(_job: Option<&JobName>, _canvas: Canvas) -> Result<String> {
-    todo!()
+pub fn history_page(job: Option<&JobName>, canvas: Canvas) -> Result<String> {
+    // One more than is shown tells that there are earlier ones.
+    Ok(history::page(&latest(job, history::room(canvas) + 1)?, canvas))
 }
 
 /// Labelled facts about a job that waits or runs, such as its command, folder and log. They are escaped.
-pub fn details(_job: Id) -> Vec<(&'static str, String)> {
-    Vec::new()
+pub fn details(job: Id) -> Vec<(&'static str, String)> {
+    Store::locate().ok().and_then(|store| store.active_job(job)).map(|job| history::origin(&job)).unwrap_or_default()
 }
 
 /// The jobs that `job` stands for among those that have ended, in full. `None` if there are none.
-pub fn ended_in_full(_job: &JobName, _canvas: Canvas) -> Result<Option<String>> {
-    Ok(None)
+pub fn ended_in_full(job: &JobName, _canvas: Canvas) -> Result<Option<String>> {
+    let mut found = OwnJobs::read()?.find(job)?;
+    found.retain(JobRecord::has_ended);
+    Ok((!found.is_empty()).then(|| found.iter().map(history::in_full).collect::<Vec<_>>().join("\n")))
+}
+
+/// The latest first.
+fn latest(job: Option<&JobName>, most: usize) -> Result<Vec<JobRecord>> {
+    let jobs = OwnJobs::read()?;
+    Ok(match job {
+        Some(job) => jobs.ended_as(job)?.take(most).collect(),
+        None => jobs.ended()?.take(most).collect(),
+    })
 }

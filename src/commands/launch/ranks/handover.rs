@@ -3,17 +3,16 @@
 //! A rank files its claim under the ledger's lock, and only while the group's still stands. So the memory
 //! counts twice for a moment, but is never free for another launch to take.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use super::meeting::Sibling;
 use super::parts;
 use super::protocol::{self, Claimed, Outcome, Part, SILENCE, Start};
+use crate::commands::watchers;
 use crate::error::Result;
-use crate::grant::{Id, Uuid};
+use crate::grant::Uuid;
 use crate::keeper::{HoldTarget, KeeperHandle};
 use crate::ledger::format::ClaimRecord;
-use crate::ledger::wake::{self, Wake};
 use crate::ledger::{Ledger, Locking};
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::signals::Signals;
@@ -53,7 +52,8 @@ impl Handover<'_> {
         }
         drop(group);
         siblings.iter().for_each(|sibling| sibling.channel.send(&Start));
-        wake_watchers(&ledger);
+        // They watch for the end of the group's claim, and must now watch for that of each rank's.
+        watchers::wake(&ledger);
         self.hold(granted, to_hold).map(Some)
     }
 
@@ -76,7 +76,7 @@ impl Handover<'_> {
         if !ledger.claims()?.iter().any(|claim| claim.id == group) {
             return Ok(None);
         }
-        let (id, holder, label) = (Id::random(), self.spec.holder, self.spec.label.clone());
+        let (id, holder, label) = (self.spec.id, self.spec.holder, self.spec.label.clone());
         let record = ClaimRecord { holder, label, granted: Moment::now(), ..record };
         let claim = transaction.claim(id, &record)?;
         Ok(claim.map(|claim| {
@@ -123,16 +123,5 @@ impl Handover<'_> {
 
     fn report_cuda(self) {
         self.reporter.waiting(self.spec.arrived, &WaitMessage::new("CUDA does not answer".to_owned(), 0), || None);
-    }
-}
-
-/// They watch for the end of the group's claim, and must now watch for that of each rank's.
-fn wake_watchers(ledger: &Ledger) {
-    let mut woken = HashSet::new();
-    for ticket in ledger.tickets().unwrap_or_default() {
-        let watcher = (ticket.scope, ticket.user);
-        if !woken.contains(&watcher) && ledger.was_heard_from(ticket) && wake::send(ticket.id, Wake::QueueChanged) {
-            woken.insert(watcher);
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! Programs whose work runs without the GPUs that were chosen, or after the claim on them has ended.
 
 use super::ranks::DEEPSPEED;
-use super::words::{Invocation, Options, Syntax, is_among};
+use crate::commands::launch::words::{Invocation, Options, Syntax, is_among};
 use crate::gpu::visible::MASK;
 
 /// The parts of a request that can make a fixed set of GPUs the right one.

@@ -5,13 +5,13 @@
 
 mod lost_choice;
 mod ranks;
-mod words;
 
 use std::ffi::OsString;
 
 use self::lost_choice::Asked;
 use self::ranks::Ranks;
-use self::words::Invocation;
+pub use self::ranks::launched_by;
+use super::words::Invocation;
 use crate::request::{Count, WaitOptions};
 
 pub struct Warnings {

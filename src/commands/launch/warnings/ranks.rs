@@ -1,6 +1,6 @@
 //! Launchers that start a process for each GPU, and how many they are told to start.
 
-use super::words::{Invocation, Options, Syntax, is_among};
+use crate::commands::launch::words::{Invocation, Options, Syntax, is_among};
 use crate::text::plural;
 
 struct Launcher {
@@ -87,6 +87,16 @@ fn number(options: &Options<'_>, names: &str) -> Option<usize> {
     options.values(names).last()?.parse().ok()
 }
 
+fn parse(invocation: Invocation<'_>) -> Option<(&'static Launcher, Options<'_>)> {
+    let launcher = LAUNCHERS.iter().find(|launcher| is_among(invocation.program, launcher.programs))?;
+    Some((launcher, launcher.syntax.parse(invocation.after(launcher.subcommand)?)))
+}
+
+/// If this is a launcher: its own options, and what follows them.
+pub fn launched_by(invocation: Invocation<'_>) -> Option<Options<'_>> {
+    parse(invocation).map(|(_, options)| options)
+}
+
 #[derive(Clone, Copy)]
 pub struct Ranks {
     launcher: &'static Launcher,
@@ -95,8 +105,7 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn of(invocation: Invocation<'_>) -> Option<Self> {
-        let launcher = LAUNCHERS.iter().find(|launcher| is_among(invocation.program, launcher.programs))?;
-        let options = launcher.syntax.parse(invocation.after(launcher.subcommand)?);
+        let (launcher, options) = parse(invocation)?;
         Some(Self { launcher, count: (launcher.count)(&options)? })
     }
 

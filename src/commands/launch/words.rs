@@ -15,6 +15,10 @@ pub fn is_among(name: &str, names: &str) -> bool {
     names.split_whitespace().any(|known| known == name)
 }
 
+pub fn is_python(program: &str) -> bool {
+    program.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "python"
+}
+
 impl Syntax {
     pub const fn letters(letters: &'static str) -> Self {
         Self::Valued { letters, names: "" }
@@ -131,19 +135,25 @@ impl<'a> Invocation<'a> {
         std::iter::successors(Self::of(words), |outer| Self::of(outer.wrapped()?)).last().unwrap_or_default()
     }
 
-    fn of(words: &'a [&'a str]) -> Option<Self> {
+    pub fn of(words: &'a [&'a str]) -> Option<Self> {
         let (path, arguments) = words.split_first()?;
-        Some(Self { program: path.rsplit('/').next()?, arguments })
+        Some(Self { program: path.trim_end_matches('/').rsplit('/').next()?, arguments })
     }
 
     fn wrapped(self) -> Option<&'a [&'a str]> {
-        if self.program.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "python" {
+        if is_python(self.program) {
             let options = Syntax::letters("WX").parse(self.arguments);
             return options.has("m").then_some(options.rest);
         }
+        self.wrapper().map(|(_, command)| command)
+    }
+
+    /// If this is a wrapper: its own options, and the command that it runs.
+    pub fn wrapper(self) -> Option<(Options<'a>, &'a [&'a str])> {
         let wrapper = WRAPPERS.iter().find(|wrapper| is_among(self.program, wrapper.programs))?;
-        let rest = wrapper.syntax.parse(self.after(wrapper.subcommand)?).rest;
-        rest.get(wrapper.operands + rest.iter().take_while(|word| word.contains('=')).count()..)
+        let options = wrapper.syntax.parse(self.after(wrapper.subcommand)?);
+        let rest = options.rest;
+        Some((options, rest.get(wrapper.operands + rest.iter().take_while(|word| word.contains('=')).count()..)?))
     }
 
     /// The arguments that follow `subcommand`, which must come first.

@@ -1,0 +1,101 @@
+//! `gpurun --follow`: stays with jobs until they have ended. It only reads, so any signal may end it.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::own::OwnJobs;
+use super::tracked::Tracked;
+use crate::error::{Error, Result};
+use crate::history::{JobRecord, OsText};
+use crate::request::{JobName, Verbosity};
+use crate::text::escape;
+use crate::units::Moment;
+use crate::view;
+use crate::view::history::{failures, outcome, progress, title};
+use crate::view::reporter::Reporter;
+
+const READ_EVERY: Duration = Duration::from_millis(100);
+/// The least time between two lines of progress.
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+
+pub fn run(jobs: &[JobName], verbosity: Verbosity) -> Result<i32> {
+    let (found, reporter) = (OwnJobs::read()?.find_all(jobs)?, Reporter::new(verbosity));
+    let is_quiet = verbosity == Verbosity::Quiet;
+    for host in found.iter().filter(|job| !job.has_ended() && !job.is_here()).map(|job| &job.host).unique() {
+        let host = escape(host, 64);
+        reporter.say(&format!("following a job on {host} by the state folder, which cannot show if {host} is down"));
+    }
+    match found.len() {
+        1 => one(Tracked::new(found), is_quiet, &reporter),
+        _ => several(Tracked::new(found), is_quiet, &reporter),
+    }
+}
+
+fn one(mut tracked: Tracked, is_quiet: bool, reporter: &Reporter) -> Result<i32> {
+    let (mut log, mut has_explained) = (None, false);
+    let unannounced_until = Moment::after(READ_EVERY);
+    let job = loop {
+        let job = tracked.jobs().next().cloned().unwrap_or_default();
+        if let Some(path) = job.log.as_ref().filter(|_| !is_quiet && log.is_none()) {
+            log = Some(open(path).inspect_err(|why| reporter.warn(why)));
+        } else if job.log.is_none()
+            && (job.has_ended() || unannounced_until.has_passed())
+            && !std::mem::replace(&mut has_explained, true)
+        {
+            reporter.say(&format!("{} was not detached, so it has no log", title(&job)));
+        }
+        // After the look at the job, so that its last words are there.
+        log.iter_mut().flatten().try_for_each(copy_rest)?;
+        if job.has_ended() {
+            break job;
+        }
+        tracked.wait(Moment::after(READ_EVERY));
+    };
+    let ending = format!("{} has ended: {}", title(&job), outcome(&job));
+    match job.status {
+        Some(_) if job.has_succeeded() => {}
+        Some(_) => reporter.say(&ending),
+        None => return Err(Error::failed(ending).hint(format!("see `gpurun status {}`", job.id))),
+    }
+    Ok(job.status.unwrap_or_default())
+}
+
+fn open(path: &OsText) -> std::result::Result<File, String> {
+    let is_file = |meta: std::fs::Metadata| meta.is_file().then_some(()).ok_or(io::Error::other("it is not a file"));
+    (path.as_path().metadata().and_then(is_file).and_then(|()| File::open(path.as_path())))
+        .map_err(|cause| format!("cannot read the log {}: {cause}", path.escaped()))
+}
+
+fn copy_rest(log: &mut File) -> Result<()> {
+    let mut copy = || {
+        if log.metadata()?.len() < log.stream_position()? {
+            // It has been emptied.
+            log.rewind()?;
+        }
+        io::copy(log, &mut io::stdout()).and_then(|_| io::Write::flush(&mut io::stdout()))
+    };
+    copy().map_err(|cause| Error::failed(format!("cannot print the log: {cause}")))
+}
+
+fn several(mut tracked: Tracked, is_quiet: bool, reporter: &Reporter) -> Result<i32> {
+    let (mut said, mut next_line) = (String::new(), Moment(0));
+    loop {
+        let jobs: Vec<&JobRecord> = tracked.jobs().collect();
+        let (line, have_ended) = (progress(&jobs), jobs.iter().all(|job| job.has_ended()));
+        if line != said && (have_ended || next_line.has_passed()) {
+            reporter.say(&line);
+            (said, next_line) = (line, Moment::after(PROGRESS_EVERY));
+        }
+        if have_ended {
+            let failed: Vec<&JobRecord> = jobs.into_iter().filter(|job| !job.has_succeeded()).collect();
+            if !is_quiet && !failed.is_empty() {
+                view::print(&failures(&failed))?;
+            }
+            return Ok((!failed.is_empty()).into());
+        }
+        tracked.wait(Moment::after(PROGRESS_EVERY));
+    }
+}

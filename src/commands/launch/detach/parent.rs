@@ -1,0 +1,164 @@
+//! A detached job's parent, `gpurun-parent`. Being that, it always learns the exit status, and it records the job.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::protocol::{Answer, Step};
+use crate::commands::launch::job::JobOptions;
+use crate::error::{Error, Result};
+use crate::history::log::Log;
+use crate::history::notify::Notifier;
+use crate::history::recorder::{Findings, RecorderSocket};
+use crate::history::{JobRecord, OsText, Store};
+use crate::ledger::Ledger;
+use crate::sys::channel::{Channel, Reply};
+use crate::sys::detach::{self, ChildExits, Forked};
+use crate::sys::helper;
+use crate::sys::process::Identity;
+use crate::sys::signals::first_ready;
+use crate::sys::startup::set_title;
+use crate::units::Moment;
+use crate::view::reporter;
+
+/// A keeper calls as its job starts. One that has not by this long after the command's end is gone.
+const KEEPER_PATIENCE: Duration = Duration::from_secs(2);
+
+struct Parent {
+    job: JobRecord,
+    /// `None` where nothing is to be recorded.
+    store: Option<Store>,
+    socket: RecorderSocket,
+    notifier: Notifier,
+    exits: ChildExits,
+    /// Until it has had its answer.
+    caller: Option<Channel>,
+}
+
+/// Returns only in the job's own process, with its channel to the parent.
+pub fn run(job: &JobRecord, options: &JobOptions, log: &Log, caller: Channel) -> Channel {
+    let prepared = Parent::new(job, options, log).and_then(|parent| match detach::fork_session() {
+        Ok(forked) => Ok((parent, forked)),
+        Err(error) => {
+            parent.store.inspect(|store| store.forget(job.id));
+            Err(error)
+        }
+    });
+    match prepared {
+        Ok((_, Forked::Child(parent))) => {
+            detach::reset_signals();
+            return parent;
+        }
+        Ok((parent, Forked::Parent { child, channel })) => {
+            set_title(c"gpurun-parent");
+            detach::send_stderr_to_stdout();
+            Parent { caller: Some(caller), ..parent }.serve(child, channel);
+        }
+        Err(error) => {
+            reporter::report(&error);
+            caller.send(&Answer::Refused(error.status()));
+        }
+    }
+    helper::exit()
+}
+
+impl Parent {
+    fn new(job: &JobRecord, options: &JobOptions, log: &Log) -> Result<Self> {
+        detach::redirect(&log.file).map_err(|cause| Error::failed(format!("cannot detach: {cause}")))?;
+        let job = JobRecord { recorder: Some(Identity::of(std::process::id())), ..job.clone() };
+        let (socket, exits) = (RecorderSocket::bind(&Ledger::path(), job.id), ChildExits::watch()?);
+        let store = options.keeps_history.then(Store::locate).transpose()?;
+        store.iter().try_for_each(|store| store.note(&job).inspect_err(|_| store.forget(job.id)))?;
+        let notifier = Notifier::new(options.notify.as_ref().map(OsText::from));
+        Ok(Self { job, store, socket, notifier, exits, caller: None })
+    }
+
+    fn serve(mut self, child: u32, channel: Channel) {
+        self.job.process = Some(Identity::of(child));
+        let status = self.await_command(child, channel);
+        if let Some(caller) = self.caller.take() {
+            self.store.inspect(|store| store.forget(self.job.id));
+            drop(self.socket);
+            return caller.send(&Answer::Refused(status.code().unwrap_or(128 + status.signal().unwrap_or(0))));
+        }
+        let findings = if self.job.started.is_some() { self.await_keeper() } else { Findings::default() };
+        if findings.ran_out_of_time {
+            reporter::report(&Error::failed("the job was ended, since its --max-time had run out"));
+        }
+        self.socket.conclude(&mut self.job, Some(status), findings);
+        if let Some(Err(error)) = self.store.map(|store| store.add(&self.job)) {
+            reporter::report(&error);
+        }
+        drop(self.socket);
+        self.notifier.ended(&self.job);
+    }
+
+    fn await_command(&mut self, child: u32, channel: Channel) -> ExitStatus {
+        let (mut channel, mut is_withdrawn) = (Some(channel), false);
+        loop {
+            let caller = self.caller.as_ref().filter(|_| !is_withdrawn);
+            self.sleep(channel.iter().chain(caller).map(AsFd::as_fd).collect(), Moment::NEVER);
+            // Before its messages are read, so that none of them is missed.
+            let status = self.exits.collect(child);
+            while let Some(reply) = channel.as_mut().map(|channel| channel.listen(Moment(0))) {
+                match reply {
+                    Reply::Got(step) => self.advance(step),
+                    Reply::Gone(_) => channel = None,
+                    Reply::Late => break,
+                }
+            }
+            if let Some(status) = status {
+                return status;
+            }
+            // The caller was interrupted, so nobody would know of this job.
+            if self.caller.as_mut().is_some_and(|caller| matches!(caller.listen::<()>(Moment(0)), Reply::Gone(_))) {
+                self.job.process.inspect(|process| process.signal(Signal::SIGTERM));
+                is_withdrawn = true;
+            }
+            self.socket.answer(&self.job);
+            self.notifier.reap();
+        }
+    }
+
+    fn advance(&mut self, step: Step) {
+        let Step::Starting(job) = step else {
+            self.caller.take().inspect(|caller| caller.send(&Answer::Queued));
+            return self.note();
+        };
+        self.job = JobRecord { recorder: self.job.recorder, ..*job };
+        self.caller.take().inspect(|caller| caller.send(&Answer::Started));
+        self.socket.tell_followers(&self.job);
+        self.notifier.started(&self.job);
+        self.note();
+    }
+
+    fn note(&self) {
+        let _ = self.store.as_ref().map(|store| store.note(&self.job));
+    }
+
+    /// A job lasts until the processes that its command left have left the GPU, and its keeper says when that is.
+    fn await_keeper(&mut self) -> Findings {
+        let patience = Moment::after(KEEPER_PATIENCE);
+        loop {
+            self.socket.answer(&self.job);
+            match self.socket.keeper.as_mut().map(|keeper| keeper.listen(Moment(0))) {
+                Some(Reply::Got(findings)) => return findings,
+                Some(Reply::Gone(_)) => return Findings::default(),
+                None if patience.has_passed() => return Findings::default(),
+                Some(Reply::Late) => self.sleep(self.socket.keeper.iter().map(AsFd::as_fd).collect(), Moment::NEVER),
+                None => self.sleep(Vec::new(), patience),
+            }
+            self.notifier.reap();
+        }
+    }
+
+    /// Until one of `sources` is ready, a child ends, or somebody calls.
+    fn sleep<'a>(&'a self, mut sources: Vec<BorrowedFd<'a>>, until: Moment) {
+        sources.extend(self.socket.listener().into_iter().chain([self.exits.as_fd()]));
+        first_ready(&sources, until);
+        self.exits.rearm();
+    }
+}

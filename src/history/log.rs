@@ -1,0 +1,95 @@
+//! A detached job's log.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use super::store::{Store, describe, shown};
+use crate::error::{Error, Result};
+use crate::grant::Id;
+
+/// Leaves room for the rest of a file's name.
+const LONGEST_NAME: usize = 120;
+
+pub struct Log {
+    /// Absolute.
+    pub path: PathBuf,
+    pub file: File,
+    is_new: bool,
+}
+
+impl Log {
+    /// `pattern` is the value of `--log`. Fails for a log that is known not to take any output.
+    pub fn open(pattern: Option<&OsStr>, job: Id, name: &str) -> Result<Self> {
+        let (path, mode) = match pattern {
+            Some(pattern) => (expand(pattern, job, name)?, 0o666),
+            None => (Store::locate()?.log_folder()?.join(expand("%x-%j.log".as_ref(), job, name)?), 0o600),
+        };
+        let unwritable = |cause: io::Error| {
+            Error::failed(format!("cannot write the log {}: {}", shown(&path), describe(&cause))).hint(
+                match cause.kind() {
+                    io::ErrorKind::NotFound => "create its folder first",
+                    _ => "name another file with --log",
+                },
+            )
+        };
+        let log = Self::create(&path, mode).map_err(unwritable)?;
+        log.check_room().inspect_err(|_| log.discard_if_unused()).map_err(unwritable)?;
+        Ok(log)
+    }
+
+    fn create(path: &Path, mode: u32) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let is_new = path.symlink_metadata().is_err();
+        // A pipe that nobody reads would keep us waiting.
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = File::options().append(true).create(true).mode(mode).custom_flags(flags).open(&path)?;
+        fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+        Ok(Self { path, file, is_new })
+    }
+
+    fn check_room(&self) -> io::Result<()> {
+        let is_full = |disk: nix::sys::statvfs::Statvfs| disk.blocks() > 0 && disk.blocks_free() == 0;
+        if self.file.metadata()?.is_file() && nix::sys::statvfs::fstatvfs(&self.file).is_ok_and(is_full) {
+            return Err(Errno::ENOSPC.into());
+        }
+        (&self.file).write(&[]).map(drop)
+    }
+
+    /// A job that was refused leaves no empty file behind.
+    pub fn discard_if_unused(&self) {
+        if self.is_new && self.file.metadata().is_ok_and(|meta| meta.len() == 0) {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn expand(pattern: &OsStr, job: Id, name: &str) -> Result<PathBuf> {
+    let mut path = Vec::new();
+    let mut bytes = pattern.as_bytes().iter().copied();
+    while let Some(byte) = bytes.next() {
+        match (byte == b'%').then(|| bytes.next()) {
+            None | Some(Some(b'%')) => path.push(byte),
+            Some(Some(b'j')) => path.extend(job.to_string().bytes()),
+            Some(Some(b'x')) => path.extend(for_file(name).bytes()),
+            Some(_) => {
+                return Err(Error::failed(format!("--log {} has an unknown % in it", shown(pattern.as_ref())))
+                    .hint("%j is the job's id, %x its name, and %% a percent sign"));
+            }
+        }
+    }
+    Ok(OsString::from_vec(path).into())
+}
+
+/// A name must not lead into another folder, nor act on the terminal that lists the file.
+fn for_file(name: &str) -> String {
+    let is_harmful = |c: char| c == '/' || c.is_control() || name == "..";
+    let chars = name.char_indices().take_while(|&(position, _)| position < LONGEST_NAME);
+    chars.map(|(_, c)| if is_harmful(c) { '_' } else { c }).collect()
+}

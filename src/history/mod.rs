@@ -1,0 +1,13 @@
+//! What only a job's owner knows of it: the state folder, and the process that records the job there.
+//!
+//! That process is the job's *recorder*: the parent of a detached job, and the keeper of any other.
+
+mod lines;
+pub mod log;
+pub mod notify;
+mod record;
+pub mod recorder;
+mod store;
+
+pub use self::record::{EndedBy, GrantedGpu, JobRecord, OsText};
+pub use self::store::Store;

@@ -1,0 +1,157 @@
+//! One job, as docs/history.md specifies it.
+//!
+//! Other versions of gpurun read and write these. A field may be added, with a default; none may be
+//! removed or change its type or meaning.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::grant::{Id, Uuid};
+use crate::sys::process::{Identity, boot_id, host_name};
+use crate::text::escape;
+use crate::units::Mib;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EndedBy {
+    Signal,
+    Cancel,
+    MaxTime,
+    /// Nobody was left to record its end.
+    Lost,
+    /// Also stands for any way of a later version.
+    #[serde(other)]
+    Exit,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrantedGpu {
+    pub uuid: Uuid,
+    /// Its index at the time, for people.
+    pub label: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub format: u32,
+    pub id: Id,
+    pub name: String,
+    pub command: Vec<OsText>,
+    pub folder: Option<OsText>,
+    /// Only a detached job has one.
+    pub log: Option<OsText>,
+    pub host: String,
+    pub boot: String,
+    pub process: Option<Identity>,
+    /// Until the job has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recorder: Option<Identity>,
+    pub queued: Timestamp,
+    pub started: Option<Timestamp>,
+    pub ended: Option<Timestamp>,
+    pub gpus: Vec<GrantedGpu>,
+    /// The least that it was promised on a GPU.
+    pub memory_mib: Option<Mib>,
+    /// The most that it was seen to have on one GPU.
+    pub peak_mib: Option<Mib>,
+    /// As a shell gives it: 128 + N for a signal.
+    pub status: Option<i32>,
+    pub ended_by: Option<EndedBy>,
+}
+
+impl JobRecord {
+    /// A job of this machine that is queued now.
+    pub fn new(id: Id, name: &str) -> Self {
+        let (name, host, boot) = (name.to_owned(), host_name(), boot_id().to_owned());
+        Self { format: FORMAT, id, name, host, boot, queued: Timestamp::now(), ..Self::default() }
+    }
+
+    /// `cause` is what has made it end, where that was gpurun.
+    pub fn end(&mut self, status: Option<ExitStatus>, cause: Option<EndedBy>) {
+        let signal = status.and_then(|status| status.signal());
+        self.status = signal.map(|signal| 128 + signal).or(status.and_then(|status| status.code()));
+        self.ended_by = cause.or(signal.map(|_| EndedBy::Signal)).or(Some(EndedBy::Exit));
+        (self.ended, self.recorder) = (Some(Timestamp::now()), None);
+    }
+
+    /// It is not known to have lasted beyond `last_seen`.
+    pub fn lose(&mut self, last_seen: Timestamp) {
+        (self.ended, self.ended_by, self.status) = (Some(last_seen), Some(EndedBy::Lost), None);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_some()
+    }
+
+    /// A job that was told to end has not done its work, whatever its status.
+    pub fn has_succeeded(&self) -> bool {
+        self.status == Some(0) && self.ended_by == Some(EndedBy::Exit)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.process.map(|process| process.pid)
+    }
+
+    /// Whether its processes can be seen from here.
+    pub fn is_here(&self) -> bool {
+        self.boot == boot_id() && self.process.or(self.recorder).is_some_and(|it| it.is_in_our_namespace())
+    }
+
+    pub fn waited(&self) -> Option<Duration> {
+        Some(between(self.queued, self.started.or(self.known_end())?))
+    }
+
+    pub fn ran(&self) -> Option<Duration> {
+        Some(between(self.started?, self.known_end()?))
+    }
+
+    pub fn known_end(&self) -> Option<Timestamp> {
+        self.ended.filter(|_| self.ended_by != Some(EndedBy::Lost))
+    }
+}
+
+/// The clock may have been set back meanwhile.
+fn between(earlier: Timestamp, later: Timestamp) -> Duration {
+    later.duration_since(earlier).try_into().unwrap_or_default()
+}
+
+/// A word or a path. It is stored as a string, or as an array of bytes where it is not UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum OsText {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl OsText {
+    pub fn as_os_str(&self) -> &OsStr {
+        match self {
+            Self::Text(text) => text.as_ref(),
+            Self::Bytes(bytes) => OsStr::from_bytes(bytes),
+        }
+    }
+
+    pub fn as_path(&self) -> &Path {
+        self.as_os_str().as_ref()
+    }
+
+    /// Whole, and safe to print.
+    pub fn escaped(&self) -> String {
+        escape(&self.as_os_str().to_string_lossy(), usize::MAX)
+    }
+}
+
+impl<T: Into<OsString>> From<T> for OsText {
+    fn from(text: T) -> Self {
+        text.into().into_string().map_or_else(|text| Self::Bytes(text.into_vec()), Self::Text)
+    }
+}

@@ -1,0 +1,165 @@
+//! The state folder. No file in it has writers on two machines, so it needs no lock, also over NFS.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use jiff::Timestamp;
+use nix::unistd::{User, geteuid};
+
+use super::lines::{self, Backwards};
+use super::record::JobRecord;
+use crate::error::{Error, Result};
+use crate::grant::Id;
+use crate::sys::process::{boot_id, host_name};
+use crate::text::escape;
+
+/// A file for each job that waits or runs.
+const ACTIVE: &str = "active";
+/// A file for each boot of each machine, with the jobs that have ended there.
+const HISTORY: &str = "history";
+const LOGS: &str = "logs";
+
+#[derive(Clone)]
+pub struct Store {
+    path: PathBuf,
+}
+
+impl Store {
+    pub fn locate() -> Result<Self> {
+        let folder = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        // `sudo` may keep HOME, where a folder of root's would lock its owner out.
+        let is_anothers = |home: &PathBuf| geteuid().is_root() && home.metadata().is_ok_and(|meta| meta.uid() != 0);
+        let own_home = || User::from_uid(geteuid()).ok().flatten().map(|user| user.dir);
+        let home = || folder("HOME").filter(|home| !is_anothers(home)).or_else(own_home);
+        match folder("XDG_STATE_HOME").or_else(|| Some(home()?.join(".local/state"))) {
+            Some(state) => Ok(Self { path: state.join("gpurun") }),
+            None => {
+                Err(Error::failed("there is no home folder for jobs' history and logs")
+                    .hint("set HOME or XDG_STATE_HOME"))
+            }
+        }
+    }
+
+    pub fn log_folder(&self) -> Result<PathBuf> {
+        self.create(LOGS).map_err(|cause| self.unusable(&cause))
+    }
+
+    /// Notes how a job stands that has not ended. If nothing more comes of it, it will show as lost.
+    pub fn note(&self, job: &JobRecord) -> Result<()> {
+        let append = |_| lines::append(&self.active_file(job.id), job);
+        self.create(ACTIVE).and_then(append).map_err(|cause| self.unusable(&cause))
+    }
+
+    /// For a job that was refused.
+    pub fn forget(&self, job: Id) {
+        let _ = fs::remove_file(self.active_file(job));
+    }
+
+    /// Records a job that has ended.
+    pub fn add(&self, job: &JobRecord) -> Result<()> {
+        // The job's own file mostly has room left in its block, even on a disk that is full. It also keeps
+        // the job from showing as lost if we are killed before we have removed it.
+        let own = self.active_file(job.id);
+        let noted = own.exists().then(|| lines::append(&own, job));
+        match self.create(HISTORY).and_then(|_| lines::append(&self.history_file(job), job)) {
+            Ok(()) => self.forget(job.id),
+            Err(_) if matches!(noted, Some(Ok(()))) => {}
+            Err(cause) => return Err(self.unusable(&cause)),
+        }
+        Ok(())
+    }
+
+    /// What the job's own file says, which is gone once the job is in the history.
+    pub fn active_job(&self, job: Id) -> Option<JobRecord> {
+        Backwards::of(self.active_file(job)).next()
+    }
+
+    /// The jobs that have files of their own. One that nobody is left to record comes as lost, unless it is
+    /// known to be among the `living`.
+    pub fn active_jobs(&self, living: &HashSet<Id>) -> Result<Vec<JobRecord>> {
+        let mut jobs: Vec<JobRecord> =
+            self.files(ACTIVE)?.into_iter().filter_map(|file| Backwards::of(file).next()).collect();
+        let is_gone = |job: &mut JobRecord| !job.has_ended() && !living.contains(&job.id) && is_abandoned(job);
+        // Read again, since its recorder may have finished just now.
+        let gone = jobs.extract_if(.., is_gone).filter_map(|job| self.active_job(job.id)).collect_vec();
+        let mut last_seen: HashMap<(String, String), Timestamp> = HashMap::new();
+        for job in &gone {
+            let seen = last_seen.entry((job.boot.clone(), job.name.clone())).or_insert_with(|| self.last_of_boot(job));
+            *seen = job.started.unwrap_or(job.queued).max(*seen);
+        }
+        jobs.extend(gone.into_iter().update(|job| {
+            if !job.has_ended() {
+                job.lose(last_seen[&(job.boot.clone(), job.name.clone())]);
+            }
+        }));
+        Ok(jobs)
+    }
+
+    /// The history together with `others` that have ended, the latest first. It reads only as far as it is asked.
+    pub fn ended_jobs(&self, mut others: Vec<JobRecord>) -> Result<impl Iterator<Item = JobRecord> + use<>> {
+        others.sort_by_key(|job| std::cmp::Reverse(job.ended));
+        let boxed = |file: PathBuf| Box::new(Backwards::of(file)) as Box<dyn Iterator<Item = JobRecord>>;
+        let sources = self.files(HISTORY)?.into_iter().map(boxed).chain([Box::new(others.into_iter()) as _]);
+        Ok(sources.kmerge_by(|a, b| a.ended > b.ended).filter(JobRecord::has_ended).unique_by(|job| job.id))
+    }
+
+    /// When the machine is last known to have been up, for a job that its reboot has ended.
+    fn last_of_boot(&self, job: &JobRecord) -> Timestamp {
+        let last = (job.boot != boot_id()).then(|| Backwards::of(self.history_file(job)).next()?.ended);
+        last.flatten().unwrap_or(job.queued)
+    }
+
+    fn active_file(&self, job: Id) -> PathBuf {
+        self.path.join(ACTIVE).join(format!("{job}.jsonl"))
+    }
+
+    fn history_file(&self, job: &JobRecord) -> PathBuf {
+        self.path.join(HISTORY).join(format!("{}-{}.jsonl", job.host, job.boot).replace('/', "_"))
+    }
+
+    fn files(&self, folder: &str) -> Result<Vec<PathBuf>> {
+        let is_records = |path: &PathBuf| path.extension().is_some_and(|extension| extension == "jsonl");
+        match self.path.join(folder).read_dir() {
+            Ok(entries) => Ok(entries.flatten().map(|entry| entry.path()).filter(is_records).collect()),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                Ok(Vec::new())
+            }
+            Err(cause) => Err(self.unusable(&cause)),
+        }
+    }
+
+    fn create(&self, folder: &str) -> io::Result<PathBuf> {
+        let path = self.path.join(folder);
+        if !path.is_dir() {
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            // The user may have made it.
+            let _ = fs::set_permissions(&self.path, fs::Permissions::from_mode(0o700));
+        }
+        Ok(path)
+    }
+
+    fn unusable(&self, cause: &io::Error) -> Error {
+        Error::failed(format!("cannot use the state folder {}: {}", shown(&self.path), describe(cause)))
+            .hint("make it writable and leave room in it, or set XDG_STATE_HOME to another place")
+    }
+}
+
+/// Of a job on another machine, or in another container, nothing can be said.
+fn is_abandoned(job: &JobRecord) -> bool {
+    match job.boot == boot_id() {
+        true => job.is_here() && !job.recorder.iter().chain(&job.process).any(|process| process.is_alive()),
+        false => job.host == host_name(),
+    }
+}
+
+pub(super) fn shown(path: &Path) -> String {
+    escape(&path.to_string_lossy(), 300)
+}
+
+pub(super) fn describe(cause: &io::Error) -> String {
+    cause.raw_os_error().map_or_else(|| cause.to_string(), |code| nix::errno::Errno::from_raw(code).desc().to_owned())
+}

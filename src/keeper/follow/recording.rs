@@ -1,0 +1,151 @@
+//! A keeper's part in a job's history and in `--notify`. The thread that follows the job never touches the home folder.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::thread::JoinHandle;
+
+use nix::unistd::alarm;
+use serde::{Deserialize, Serialize};
+
+use crate::history::notify::Notifier;
+use crate::history::recorder::{self, Call, Findings, RecorderSocket};
+use crate::history::{JobRecord, Store};
+use crate::keeper::description::JobDescription;
+use crate::keeper::protocol::TITLE;
+use crate::sys::channel::{Channel, Reply, encode};
+use crate::sys::exit::ExitWatch;
+use crate::sys::process::Identity;
+use crate::sys::startup::set_title;
+use crate::units::Moment;
+
+/// A keeper whose home folder does not answer ends after this many seconds.
+const STUCK_SECONDS: u32 = 600;
+
+pub struct Recording {
+    description: JobDescription,
+    role: Role,
+}
+
+enum Role {
+    /// The job is detached, and its parent records it.
+    Reporter(Channel),
+    Recorder(Box<Recorder>),
+}
+
+struct Recorder {
+    socket: RecorderSocket,
+    notifier: Notifier,
+    noting: Option<JoinHandle<()>>,
+}
+
+/// What is left to do once a job has ended.
+#[derive(Serialize, Deserialize)]
+struct Ended {
+    job: JobRecord,
+    keeps_history: bool,
+    notifier: Notifier,
+}
+
+impl Recording {
+    pub fn begin(description: JobDescription) -> Self {
+        let job = &description.job;
+        let parent = job.log.as_ref().and_then(|_| recorder::call(description.ledger.as_path(), job.id, &Call::Keep));
+        let role = parent.map(Role::Reporter).unwrap_or_else(|| {
+            let mut recorder = Recorder::new(&description);
+            recorder.notifier.started(job);
+            Role::Recorder(Box::new(recorder))
+        });
+        Self { description, role }
+    }
+
+    /// Takes the place of a detached job's parent, if that has been killed. Call before the claim ends, so that
+    /// the job never looks lost.
+    pub fn check_parent(&mut self) {
+        if let Role::Reporter(parent) = &mut self.role
+            && !matches!(parent.listen::<()>(Moment(0)), Reply::Late)
+        {
+            self.role = Role::Recorder(Box::new(Recorder::new(&self.description)));
+        }
+    }
+
+    /// Call now and then while the job runs. One that ends before the first call is written only once.
+    pub fn attend(&mut self) {
+        self.check_parent();
+        let Role::Recorder(recorder) = &mut self.role else { return };
+        recorder.socket.answer(&self.description.job);
+        recorder.notifier.reap();
+        if self.description.keeps_history && recorder.noting.is_none() {
+            let mut job = self.description.job.clone();
+            let note = move || {
+                job.recorder = Some(Identity::of(std::process::id()));
+                let _ = Store::locate().and_then(|store| store.note(&job));
+            };
+            recorder.noting = std::thread::Builder::new().spawn(note).ok();
+        }
+    }
+
+    /// Call once the claim has ended, since this may be slow.
+    pub fn end(self, exit: &ExitWatch, findings: Findings) {
+        let mut recorder = match self.role {
+            Role::Reporter(parent) => return parent.send(&findings),
+            Role::Recorder(recorder) => *recorder,
+        };
+        let JobDescription { mut job, keeps_history, holds_memory, .. } = self.description;
+        recorder.socket.conclude(&mut job, exit.status(), findings);
+        let ended = Ended { job, keeps_history, notifier: recorder.notifier };
+        if !(holds_memory && ended.leave_to_successor(&recorder.socket).is_ok()) {
+            alarm::set(STUCK_SECONDS);
+            recorder.noting.map(JoinHandle::join);
+            ended.finish(|| drop(recorder.socket));
+        }
+    }
+}
+
+impl Recorder {
+    fn new(description: &JobDescription) -> Self {
+        let socket = RecorderSocket::bind(description.ledger.as_path(), description.job.id);
+        Self { socket, notifier: Notifier::new(description.notify.clone()), noting: None }
+    }
+}
+
+impl Ended {
+    /// Readers of the history wait for the recorder's socket to close.
+    fn finish(self, close_socket: impl FnOnce()) {
+        if self.keeps_history {
+            let _ = Store::locate().and_then(|store| store.add(&self.job));
+        }
+        close_socket();
+        self.notifier.ended(&self.job);
+    }
+
+    /// The next job waits for a keeper that holds memory to exit. So that one has a new process do the rest,
+    /// with the socket as its stdout.
+    fn leave_to_successor(&self, socket: &RecorderSocket) -> std::io::Result<()> {
+        let socket = socket.listener().map(|socket| socket.try_clone_to_owned()).transpose()?;
+        let mut successor = Command::new("/proc/self/exe");
+        successor.arg0(std::ffi::OsStr::from_bytes(TITLE.to_bytes())).stdin(Stdio::piped());
+        let input = successor.stdout(socket.map_or_else(Stdio::null, Stdio::from)).spawn()?.stdin;
+        input.map_or(Ok(()), |mut input| input.write_all(&encode(self)))
+    }
+}
+
+impl JobDescription {
+    /// If this process was started as the successor of a keeper, does that work and returns `true`.
+    pub fn succeed_keeper(arguments: &[std::ffi::OsString]) -> bool {
+        if !matches!(arguments, [name] if name.as_bytes() == TITLE.to_bytes()) {
+            return false;
+        }
+        set_title(TITLE);
+        alarm::set(STUCK_SECONDS);
+        let mut message = Vec::new();
+        if let (Ok(_), Ok(ended)) =
+            (std::io::stdin().read_to_end(&mut message), serde_json::from_slice::<Ended>(&message))
+        {
+            ended.finish(|| drop(File::create("/dev/null").map(nix::unistd::dup2_stdout)));
+        }
+        true
+    }
+}

@@ -1,0 +1,106 @@
+//! One job, in words and in JSON.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::history::{EndedBy, JobRecord, OsText};
+use crate::text::escape;
+use crate::units::format_duration;
+
+/// This many of an id's first digits stand for it.
+pub const SHORT_ID: usize = 8;
+
+pub fn title(job: &JobRecord) -> String {
+    format!("job {} ({})", job.id, escape(&job.name, 64))
+}
+
+/// How it ended, in a word or two.
+pub fn outcome(job: &JobRecord) -> String {
+    match (job.ended_by, job.status) {
+        (Some(EndedBy::Lost), _) => "lost".to_owned(),
+        (Some(EndedBy::Cancel), _) => "cancelled".to_owned(),
+        (Some(EndedBy::MaxTime), _) => "max-time".to_owned(),
+        (_, None) => "unknown".to_owned(),
+        (Some(EndedBy::Signal), Some(status)) => {
+            let number = status.saturating_sub(128);
+            Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().to_owned())
+        }
+        (_, Some(status)) => format!("exit {status}"),
+    }
+}
+
+/// Quoted as for a shell.
+pub fn command(job: &JobRecord) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "_-+=./:,@%".contains(c);
+    let quote = |word: String| match !word.is_empty() && word.chars().all(is_plain) {
+        true => word,
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    job.command.iter().map(OsText::escaped).map(quote).join(" ")
+}
+
+pub fn gpus(job: &JobRecord) -> Option<String> {
+    (!job.gpus.is_empty()).then(|| job.gpus.iter().map(|gpu| escape(&gpu.label, 16)).join(","))
+}
+
+pub fn span(span: Duration) -> String {
+    format_duration(Duration::from_secs(span.as_secs()))
+}
+
+pub fn local(time: Timestamp, form: &str) -> String {
+    time.to_zoned_datetime(TimeZone::system()).strftime(form).to_string()
+}
+
+/// What a job has from the moment that it is queued.
+pub fn origin(job: &JobRecord) -> Vec<(&'static str, String)> {
+    let paths = [("folder", &job.folder), ("log", &job.log)];
+    let paths = paths.into_iter().filter_map(|(label, path)| Some((label, path.as_ref()?.escaped())));
+    std::iter::once(("command", command(job))).chain(paths).collect()
+}
+
+pub fn in_full(job: &JobRecord) -> String {
+    let time = |time: Timestamp| local(time, "%Y-%m-%d %H:%M:%S");
+    let ending = match job.status.filter(|_| job.ended_by != Some(EndedBy::Exit)) {
+        Some(status) => format!("{}, with status {status}", outcome(job)),
+        None => outcome(job),
+    };
+    let course = [
+        ("host", Some(escape(&job.host, 64))),
+        ("PID", job.pid().map(|pid| pid.to_string())),
+        ("queued", Some(time(job.queued))),
+        ("waited", job.waited().map(span)),
+        ("started", job.started.map(time)),
+        ("ran", job.ran().map(span)),
+        ("GPUs", gpus(job)),
+        ("claim", job.memory_mib.map(|amount| amount.to_string())),
+        ("peak", job.peak_mib.map(|amount| amount.to_string())),
+        ("ended", Some(ending)),
+    ];
+    let facts = origin(job).into_iter().chain(course.into_iter().filter_map(|(label, text)| Some((label, text?))));
+    format!("{}\n{}", title(job), facts.map(|(label, text)| format!("  {label:<8} {text}\n")).join(""))
+}
+
+/// Escaped here too, since `jq -r` would hand it to a terminal.
+pub fn json(job: &JobRecord) -> Value {
+    json!({
+        "id": job.id,
+        "name": escape(&job.name, 200),
+        "command": job.command.iter().map(OsText::escaped).collect_vec(),
+        "folder": job.folder.as_ref().map(OsText::escaped),
+        "host": escape(&job.host, 200),
+        "gpus": job.gpus.iter().map(|gpu| escape(&gpu.uuid.0, 96)).collect_vec(),
+        "started": job.started.map(|time| format!("{time:.0}")),
+        "waited_s": job.waited().map(|span| span.as_secs()),
+        "ran_s": job.ran().map(|span| span.as_secs()),
+        "memory_mib": job.memory_mib,
+        "peak_mib": job.peak_mib,
+        "status": job.status,
+        "ended_by": job.ended_by,
+        "log": job.log.as_ref().map(OsText::escaped),
+    })
+}

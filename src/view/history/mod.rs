@@ -1,0 +1,7 @@
+//! Our user's own jobs, from the state folder. Nothing in a record is shown unescaped.
+
+mod job;
+mod list;
+
+pub use self::job::{SHORT_ID, in_full, json, origin, outcome, title};
+pub use self::list::{failures, page, progress, room};
