@@ -30,6 +30,16 @@ const LINES: &[(&str, &str)] = &[
     ("gpurun status --json > datas", "gpurun status --json > dataset.csv"),
     ("gpurun hold -m 10G --keep", "gpurun hold -m 10G --keep-warm"),
     ("gpurun pick --for 1:00 --ids=in", "gpurun pick --for 1:00 --ids=index"),
+    // Jobs, and a log.
+    ("gpurun --follow lr-", "gpurun --follow lr-sweep"),
+    ("gpurun -q --cancel one lr-", "gpurun -q --cancel one lr-sweep"),
+    ("gpurun --cancel two", r"gpurun --cancel two\ runs"),
+    ("gpurun --follow traine", "gpurun --follow traine"),
+    ("gpurun --follow one --qui", "gpurun --follow one --quiet"),
+    ("gpurun --after=lr-", "gpurun --after=lr-sweep"),
+    ("gpurun --after lr-sweep traine", "gpurun --after lr-sweep trainer"),
+    ("gpurun status lr-", "gpurun status lr-sweep"),
+    ("gpurun -d --log datas", "gpurun -d --log dataset.csv"),
     // The command's name.
     ("gpurun traine", "gpurun trainer"),
     ("gpurun -m 10G traine", "gpurun -m 10G trainer"),
@@ -108,6 +118,7 @@ impl Shell {
             host.script(program, "#!/bin/sh\n");
         }
         host.script("rc", setup);
+        host.run("for name in lr-sweep 'two runs'; do gpurun --name \"$name\" true; gpurun --follow \"$name\"; done");
         let script = format!("HOME=$PWD PATH=$PWD/bin:$PATH TERM=dumb exec {command}");
         let mut terminal = Terminal::run(&host, 200, &script);
         terminal.until_shows("ready>");

@@ -88,3 +88,34 @@ fn a_waiter_of_a_later_format_is_taken_at_its_word_and_not_judged() {
     lock(&file);
     assert_eq!(host.chosen("-n 1..2"), Some(vec![1]));
 }
+
+#[test]
+fn history_format_1_opens_whole() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let copy = format!("mkdir state; cp -r '{}/tests/fixtures/history-1' state/gpurun", env!("CARGO_MANIFEST_DIR"));
+    // The job that has not ended becomes one of this machine, from before a reboot.
+    host.run(&format!("{copy}; sed -i \"s/frozen/$(uname -n)/\" state/gpurun/active/*")).succeeds();
+    let expected = json!([
+        ["lr", 60, 3600, 10240, 7310, 0, "exit"],
+        ["eval.py", 60, 3660, 10240, null, null, "exit"],
+        ["lr", 60, 3720, 10240, 9900, 139, "signal"],
+        ["long", 60, 3780, 10240, null, 143, "max-time"],
+        ["lr", 3899, null, null, null, 143, "cancel"],
+        ["lr", 3960, null, 10240, null, null, "lost"],
+    ]);
+    assert_eq!(
+        host.history_of(&["name", "waited_s", "ran_s", "memory_mib", "peak_mib", "status", "ended_by"]),
+        expected
+    );
+    let first = json!([
+        "1a00000000000001",
+        ["python", "train.py", "--lr", "1e-2"],
+        "/home/ada/project",
+        "frozen",
+        ["GPU-c4001111-5bd9-8aa3-535a-c7cf37e61900"],
+        "2026-03-01T09:01:00Z",
+        "/home/ada/.local/state/gpurun/logs/lr-1a00000000000001.log",
+    ]);
+    assert_eq!(host.history_of(&["id", "command", "folder", "host", "gpus", "started", "log"])[0], first);
+    assert_eq!(host.history()[1]["command"][2], "caf\u{fffd}");
+}

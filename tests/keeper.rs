@@ -131,3 +131,18 @@ fn where_it_would_be_the_jobs_child_or_a_lasting_zombie_the_job_does_without() {
     let once_idle = "until grep -qx cat /proc/1/comm; do :; done";
     assert_eq!(inside(format!("mkfifo out; ({once_idle}; {count}) >out & exec cat out")), "0\n");
 }
+
+#[test]
+fn it_publishes_when_a_claim_or_a_reservation_last_had_load_but_not_by_its_own_kernel() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    let _job = host.launch("--only 0").until_running();
+    let _holds =
+        ["1", "2 --keep-warm"].map(|gpu| host.start(&format!("gpurun hold --only {gpu}")).until_says("holding"));
+    let idle = || -> Vec<u64> {
+        host.status()["claims"].as_array().unwrap().iter().map(|claim| claim["idle_s"].as_u64().unwrap_or(0)).collect()
+    };
+    until("all have sat without load", || idle().iter().all(|&seconds| seconds >= 7));
+    (0..3).for_each(|gpu| _ = host.sim(&format!("set {gpu} load=80")));
+    until("two have had load", || idle()[..2].iter().all(|&seconds| seconds < 7));
+    assert!(idle()[2] >= 7);
+}

@@ -1,6 +1,6 @@
 //! The documented examples run. A stand-in plays Python.
 
-use crate::support::{Host, skip};
+use crate::support::{Host, skip, until};
 
 fn host() -> Host {
     let host = Host::with_gpus(["24G"; 2]).instant();
@@ -47,4 +47,37 @@ fn the_demo_runs_all_its_jobs() {
     let demo =
         host.run(&format!("GPURUN_BIN='{}' '{}'/tests/demo.sh", host.binary.display(), env!("CARGO_MANIFEST_DIR")));
     assert_eq!(demo.succeeds().prints("GPU 3  Simulated GPU").stdout.matches(" finished\n").count(), 6);
+}
+
+#[test]
+fn a_detached_sweep_runs_and_is_followed() {
+    let host = host();
+    run(&host, "", "sweep-detached.sh");
+    until("all have run", || host.run("cat state/gpurun/logs/*").stdout.matches("ran train.py --lr 1e-").count() == 3);
+}
+
+/// Runs a job that fails with `example` as its `--notify`. A stand-in for `program` keeps what it is given.
+fn notify(example: &str, program: &str, last_words: &str) -> String {
+    let host = host();
+    host.script(program, "#!/bin/sh\necho \"$* <$(cat)>\" >>sent\n");
+    let options = format!("-dq --name 'a \"b\"' --notify '{}'/docs/examples/{example}", env!("CARGO_MANIFEST_DIR"));
+    let variables = "PATH=$PWD:$PATH MAILTO=ada WEBHOOK_URL=hook";
+    let id = host.run(&format!("{variables} gpurun {options} sh -c 'echo diverged; exit 3'")).succeeds().stdout;
+    until("the end is told", || host.read("sent").contains(last_words));
+    host.read("sent").replace(id.trim(), "ID")
+}
+
+#[test]
+fn the_end_of_a_job_is_mailed_with_its_log() {
+    assert_eq!(notify("notify-mail.sh", "mail", ">"), "-s a \"b\" (ID) ended with status 3 ada <diverged>\n");
+}
+
+#[test]
+fn the_start_and_the_end_are_posted_to_a_web_hook() {
+    if host().run("command -v python3").code != 0 {
+        return skip("python3");
+    }
+    let sent = notify("notify-webhook.sh", "curl", "status");
+    let posts: Vec<&str> = sent.lines().map(|line| line.split_once(" hook ").unwrap().1).collect();
+    assert_eq!(posts, [r#"<{"text": "a \"b\" (ID): start"}>"#, r#"<{"text": "a \"b\" (ID): end, status 3"}>"#]);
 }

@@ -1,5 +1,6 @@
 //! A simulated machine to run the real binary on.
 
+mod detached;
 mod host;
 mod job;
 mod terminal;

@@ -1,0 +1,95 @@
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use super::{Host, until};
+
+/// `./gated TAG [STATUS]` says that it runs, and ends once `Host::open` has been called for its tag.
+const GATED: &str = r#"#!/bin/sh
+echo $$ >"$1.tmp"; mv "$1.tmp" "$1.pid"; echo "$1 runs"
+until [ -e "$1.open" ]; do sleep 0.02; done
+echo "$1 ends" >&2; exit "${2:-0}"
+"#;
+
+impl Host {
+    /// A host without the driver's delays that has the script `gated`.
+    pub fn for_jobs<const N: usize>(cards: [&str; N]) -> Self {
+        let host = Self::with_gpus(cards).instant();
+        host.script("gated", GATED);
+        host
+    }
+
+    /// Returns the job's id.
+    #[track_caller]
+    pub fn detach(&self, words: &str) -> String {
+        self.run(&format!("gpurun -d {words}")).succeeds().stdout.trim_end().to_owned()
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.path(file)).unwrap_or_default()).into_owned()
+    }
+
+    pub fn has_started(&self, tag: &str) -> bool {
+        self.path(&format!("{tag}.pid")).exists()
+    }
+
+    /// Returns the PID of that run of `gated`.
+    #[track_caller]
+    pub fn until_started(&self, tag: &str) -> u32 {
+        until(&format!("{tag} has started"), || self.has_started(tag));
+        self.read(&format!("{tag}.pid")).trim().parse().unwrap()
+    }
+
+    pub fn open(&self, tag: &str) {
+        std::fs::write(self.path(&format!("{tag}.open")), "").unwrap();
+    }
+
+    /// The ended jobs, the latest last.
+    #[track_caller]
+    pub fn history(&self) -> Vec<Value> {
+        let status: Value =
+            serde_json::from_str(&self.run("gpurun status --history --json").succeeds().stdout).unwrap();
+        status["history"].as_array().unwrap().clone()
+    }
+
+    /// These fields of each ended job.
+    #[track_caller]
+    pub fn history_of(&self, keys: &[&str]) -> Value {
+        self.history().iter().map(|job| keys.iter().map(|&key| job[key].clone()).collect::<Value>()).collect()
+    }
+
+    /// Kills every process that runs on this host, as a loss of power would.
+    pub fn kill_all(&self) {
+        let mark = format!("GPUSIM={}", self.path("machine").display());
+        let is_ours = |pid: &i32| {
+            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
+        };
+        let ours = || -> Vec<Pid> {
+            let entries = std::fs::read_dir("/proc").unwrap().flatten();
+            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            pids.filter(is_ours).map(Pid::from_raw).collect()
+        };
+        // All stop before any dies, so that none records another's end.
+        while let pids @ [_, ..] = &ours()[..] {
+            for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+                pids.iter().for_each(|&pid| _ = kill(pid, signal));
+            }
+        }
+    }
+}
+
+/// Detached jobs outlive the processes that a test waits for, and a keeper would create the state folder again.
+impl Drop for Host {
+    fn drop(&mut self) {
+        if !self.helpers("gpurun-parent").is_empty() {
+            self.kill_all();
+        }
+        let start = Instant::now();
+        while !self.helpers("gpurun-keeper").is_empty() && start.elapsed() < Duration::from_millis(200) {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
