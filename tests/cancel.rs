@@ -66,9 +66,9 @@ fn kill_follows_term_after_30_s_also_under_max_time_and_if_the_canceller_has_gon
 #[test]
 fn it_ends_a_reservation_and_a_picks_claim_but_not_the_process_that_the_pick_named() {
     let host = Host::for_jobs(["24G"; 2]);
-    let hold = host.start("gpurun hold").until_says("holding");
-    let shell = host.start("sh -c 'gpurun pick --name mine --pid $$; echo running; read x'").until_running();
-    let waiter = host.launch("").until_queued();
+    let hold = host.start("gpurun hold --only 0").until_says("holding");
+    let shell = host.start("sh -c 'gpurun pick --only 1 --name mine --pid $$; echo running; read x'").until_running();
+    let waiter = host.launch("--only 1").until_queued();
     host.run("gpurun --cancel mine").succeeds().says("cancelled 1 pick");
     let _waiter = waiter.until_running();
     host.run("gpurun --cancel hold").succeeds().says("cancelled 1 reservation");

@@ -91,7 +91,9 @@ fn it_keeps_none_of_its_callers_pipes_and_signals_but_a_file_that_the_command_na
     host.run("bash -c 'gpurun -d -m 1G cat <(echo given)' && gpurun --follow cat").succeeds().prints("given");
     let show = "grep -E '^Sig(Blk|Ign)' /proc/self/status";
     host.run(&format!("env --ignore-signal=INT,CHLD --block-signal=TERM gpurun -d -m 1G {show}")).succeeds();
-    host.run("gpurun --follow grep").succeeds().prints("SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000");
+    let masks = host.run("gpurun --follow grep").succeeds().stdout;
+    // The C library keeps the signals from 32 on for itself.
+    assert_eq!(masks.lines().filter(|line| line.starts_with("Sig") && line.ends_with("0000000")).count(), 2, "{masks}");
 }
 
 #[test]

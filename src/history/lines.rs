@@ -10,15 +10,14 @@ use super::record::{FORMAT, JobRecord};
 const BLOCK: u64 = 16 << 10;
 
 /// In one write, which the kernel keeps apart from those of this machine's other writers.
-pub fn append(path: &Path, record: &JobRecord) -> io::Result<()> {
+pub fn append(path: &Path, record: &JobRecord) -> io::Result<File> {
     // The first line break ends whatever a writer that was killed, or ran out of room, has left.
     let line = [b"\n", &serde_json::to_vec(record)?[..], b"\n"].concat();
     let mut file = File::options().append(true).create(true).mode(0o600).open(path)?;
     if file.write(&line)? < line.len() {
         return Err(io::ErrorKind::StorageFull.into());
     }
-    // NFS tells of a full disk only now, and a record must outlast a loss of power.
-    file.sync_data()
+    Ok(file)
 }
 
 /// A file's records, the last first. Lines that are damaged or of a later format are passed over.

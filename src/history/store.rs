@@ -48,8 +48,17 @@ impl Store {
         self.create(LOGS).map_err(|cause| self.unusable(&cause))
     }
 
-    /// Notes how a job stands that has not ended. If nothing more comes of it, it will show as lost.
+    /// Notes a job that has not ended, without waiting for the disk.
+    pub fn begin(&self, job: &JobRecord) -> Result<()> {
+        self.append_active(job).map(drop)
+    }
+
+    /// Notes how a job stands. If nothing more comes of it, it will show as lost, even after a loss of power.
     pub fn note(&self, job: &JobRecord) -> Result<()> {
+        self.append_active(job)?.sync_data().map_err(|cause| self.unusable(&cause))
+    }
+
+    fn append_active(&self, job: &JobRecord) -> Result<fs::File> {
         let append = |_| lines::append(&self.active_file(job.id), job);
         self.create(ACTIVE).and_then(append).map_err(|cause| self.unusable(&cause))
     }
@@ -65,9 +74,11 @@ impl Store {
         // the job from showing as lost if we are killed before we have removed it.
         let own = self.active_file(job.id);
         let noted = own.exists().then(|| lines::append(&own, job));
-        match self.create(HISTORY).and_then(|_| lines::append(&self.history_file(job), job)) {
+        // NFS tells of a full disk only at a sync, and until then the job's own file must stay.
+        let sync = |file: fs::File| if noted.is_some() { file.sync_data() } else { Ok(()) };
+        match self.create(HISTORY).and_then(|_| lines::append(&self.history_file(job), job)).and_then(sync) {
             Ok(()) => self.forget(job.id),
-            Err(_) if matches!(noted, Some(Ok(()))) => {}
+            Err(_) if matches!(noted, Some(Ok(_))) => {}
             Err(cause) => return Err(self.unusable(&cause)),
         }
         Ok(())

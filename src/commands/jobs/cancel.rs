@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use itertools::Itertools;
+use jiff::Timestamp;
 use nix::sys::signal::Signal;
 
 use super::own::{self, OwnJobs, is_meant, no_such_job};
@@ -33,8 +34,10 @@ const LEAVING: Duration = Duration::from_secs(1);
 /// Jobs that end within this time are not said to be waited for.
 const PROMPTLY: Duration = Duration::from_millis(500);
 
+#[derive(Default)]
 struct Cancellation<'a> {
     jobs: &'a [JobName],
+    began: Timestamp,
     /// The positions in `jobs` of those that stand for something.
     found: HashSet<usize>,
     cancelled: HashSet<Id>,
@@ -47,8 +50,7 @@ struct Cancellation<'a> {
 
 pub fn run(jobs: &[JobName], verbosity: Verbosity) -> Result<()> {
     let (signals, reporter, ledger) = (Signals::handle()?, Reporter::new(verbosity), Ledger::open(&Ledger::path())?);
-    let (found, cancelled, kinds, commands, claims) = Default::default();
-    let mut cancellation = Cancellation { jobs, found, cancelled, kinds, commands, claims, failure: None };
+    let mut cancellation = Cancellation { jobs, began: Timestamp::now(), ..Cancellation::default() };
 
     // No waiter can start while we have the lock, so none takes the place that another leaves.
     let lock = match ledger.lock(&signals, Moment::after(LOCK_PATIENCE))? {
@@ -59,12 +61,12 @@ pub fn run(jobs: &[JobName], verbosity: Verbosity) -> Result<()> {
     let claims = ledger.claims()?;
     drop(lock);
     claims.iter().for_each(|claim| cancellation.add_claim(claim, &claims, &ledger));
+    cancellation.end_added(&signals, &reporter)?;
+    // Last, since the home folder may be slow.
     cancellation.add_unclaimed();
+    cancellation.end_added(&signals, &reporter)?;
 
-    let Cancellation { found, kinds, commands, claims, failure, .. } = cancellation;
-    if !claims.is_empty() || !commands.is_empty() {
-        end(Family::terminate(commands, &claims), &signals, &reporter)?;
-    }
+    let Cancellation { found, kinds, failure, .. } = cancellation;
     if !kinds.is_empty() {
         let counts = kinds.iter().counts().into_iter().sorted().map(|(kind, count)| plural(count, kind));
         reporter.say(&format!("cancelled {}", counts.format(", ")));
@@ -152,10 +154,20 @@ impl Cancellation<'_> {
         }
     }
 
+    fn end_added(&mut self, signals: &Signals, reporter: &Reporter) -> Result<()> {
+        let (commands, claims) = (std::mem::take(&mut self.commands), std::mem::take(&mut self.claims));
+        if commands.is_empty() && claims.is_empty() {
+            return Ok(());
+        }
+        end(Family::terminate(commands, &claims), signals, reporter)
+    }
+
     /// Those that run without a GPU, or elsewhere. A state folder that cannot be read does not stop the rest.
     fn add_unclaimed(&mut self) {
         let Ok(own) = OwnJobs::read_at_once() else { return };
-        for job in self.jobs.iter().flat_map(|job| own.live_as(job)).filter(|job| job.is_here() || job.log.is_some()) {
+        // One that has been queued since we began is not meant.
+        let (began, live) = (self.began, self.jobs.iter().flat_map(|job| own.live_as(job)));
+        for job in live.filter(|job| if job.is_here() { job.queued < began } else { job.log.is_some() }) {
             if !self.takes(job.id, job.pid().filter(|_| job.is_here()), &job.name) {
                 continue;
             }

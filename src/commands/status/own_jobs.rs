@@ -1,14 +1,23 @@
 //! What `status` learns from its user's state folder, which the shared ledger never has.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use crate::commands::jobs::{self, OwnJobs};
 use crate::error::Result;
 use crate::grant::Id;
+use crate::history::recorder::{self, Call};
 use crate::history::{JobRecord, Store};
+use crate::ledger::Ledger;
 use crate::request::JobName;
+use crate::sys::channel::Reply;
+use crate::units::Moment;
 use crate::view::history;
 use crate::view::table::Canvas;
+
+/// How long the recorder of a job that the state folder does not have yet gets to answer.
+const PATIENCE: Duration = Duration::from_millis(200);
 
 /// Whether `job` stands for the job of our user that has this id, PID and name.
 pub fn is_meant(job: &JobName, id: Id, pid: Option<u32>, name: &str) -> bool {
@@ -28,7 +37,12 @@ pub fn history_page(job: Option<&JobName>, canvas: Canvas) -> Result<String> {
 
 /// Labelled facts about a job that waits or runs, such as its command, folder and log. They are escaped.
 pub fn details(job: Id) -> Vec<(&'static str, String)> {
-    Store::locate().ok().and_then(|store| store.active_job(job)).map(|job| history::origin(&job)).unwrap_or_default()
+    let ask = || match recorder::call(&Ledger::path(), job, &Call::Follow)?.listen(Moment::after(PATIENCE)) {
+        Reply::Got(record) => Some(record),
+        Reply::Late | Reply::Gone(_) => None,
+    };
+    let noted = Store::locate().ok().and_then(|store| store.active_job(job));
+    noted.or_else(ask).map(|job| history::origin(&job)).unwrap_or_default()
 }
 
 /// The jobs that `job` stands for among those that have ended, in full. `None` if there are none.

@@ -71,7 +71,7 @@ impl Parent {
         let job = JobRecord { recorder: Some(Identity::of(std::process::id())), ..job.clone() };
         let (socket, exits) = (RecorderSocket::bind(&Ledger::path(), job.id), ChildExits::watch()?);
         let store = options.keeps_history.then(Store::locate).transpose()?;
-        store.iter().try_for_each(|store| store.note(&job).inspect_err(|_| store.forget(job.id)))?;
+        store.iter().try_for_each(|store| store.begin(&job).inspect_err(|_| store.forget(job.id)))?;
         let notifier = Notifier::new(options.notify.as_ref().map(OsText::from));
         Ok(Self { job, store, socket, notifier, exits, caller: None })
     }
