@@ -16,7 +16,8 @@ from rig import Gpu, NoGpuError, Rig
 
 ROOT = Path(__file__).resolve().parent.parent
 AS_SEVERAL_USERS = (simulated.drain, simulated.memory, simulated.many_users)
-SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, simulated.scaling, simulated.slow_driver)}
+AS_ONE_USER = (simulated.scaling, simulated.slow_driver, simulated.detach, simulated.history)
+SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, *AS_ONE_USER)}
 REAL = {
     m.__name__: m
     for m in (
@@ -43,6 +44,7 @@ def on_simulated_driver(names: list[str], tools: Path) -> None:
             continue
         with contextlib.closing(Rig({"LD_LIBRARY_PATH": str(tools), "GPUSIM": f"{tools}/machine"})) as rig:
             rig.env.pop("CUDA_VISIBLE_DEVICES", None)
+            rig.env["XDG_STATE_HOME"] = f"{rig.path}/state"
             SIMULATED[name](rig)
 
 
@@ -57,6 +59,7 @@ def on_real_gpu(names: list[str], tools: Path) -> None:
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tools, *real.PEERS], check=True)
     for name in names:
         with contextlib.closing(Rig({"CUDA_VISIBLE_DEVICES": gpu.uuid, "PYTHONPATH": str(tools)})) as rig:
+            rig.env["XDG_STATE_HOME"] = f"{rig.path}/state"
             REAL[name](rig, gpu)
 
 

@@ -1,7 +1,8 @@
-"""Long queues, on the simulated driver with eight GPUs and the real driver's delays."""
+"""Long queues and histories, on the simulated driver with eight GPUs and the real driver's delays."""
 
 from __future__ import annotations
 
+import json
 import time
 
 from measure import Crowd, cpu_percent, duration, memory_mib, show, spread
@@ -80,3 +81,34 @@ def scaling(rig: Rig) -> None:
             show(f"launch beside {count} waiters, {kind}", spread([duration(rig, launch) for _ in range(20)]))
             show(f"hand-over among {count} waiters, {kind}", spread([waiters.hand_over() for _ in range(30)]))
             waiters.kill()
+
+
+def detach(rig: Rig) -> None:
+    def loop(*options: str) -> float:
+        return sum(duration(rig, ["gpurun", *options, "true"]) for _ in range(200))
+
+    _machine(rig)
+    plain = loop("-m", "1G")
+    show("200 plain launches", f"{plain:.2f} s")
+    for what, size in [("start at once", "1G"), ("wait", "13G")]:
+        seconds = loop("-d", "-m", size, "--name", what)
+        show(f"200 detached jobs that {what}", f"{seconds:.2f} s, {seconds / plain:.2f} times as long")
+    time.sleep(3)
+    show("a detached waiter with its parent", f"{memory_mib(rig.processes(), 'Private') / 200:.2f} MiB private")
+    show("cancelling those 200", f"{duration(rig, ['gpurun', '--cancel', 'wait']):.2f} s")
+    duration(rig, ["gpurun", "--follow", "start at once"])
+
+
+def history(rig: Rig) -> None:
+    def launches() -> str:
+        return spread([duration(rig, ["gpurun", "-m", "1G", "--name", "job", "true"]) for _ in range(100)])
+
+    _machine(rig)
+    show("launch, empty history", launches())
+    duration(rig, ["gpurun", "--follow", "job"])
+    [file] = (rig.path / "state/gpurun/history").iterdir()
+    record = {**json.loads(file.read_text().split("\n")[1]), "command": ["python", "train.py", "--lr", "1e-3"]}
+    file.write_text("".join(f"\n{json.dumps({**record, 'id': f'{n:016x}'})}\n" for n in range(100_000)))
+    show("launch, 100,000 records", launches())
+    listing = ["gpurun", "status", "--history"]
+    show("status --history into a pipe, 100,000 records", spread([duration(rig, listing) for _ in range(20)]))
