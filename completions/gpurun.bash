@@ -99,10 +99,10 @@ _gpurun() {
         --hold) choices='until-exec between-steps until-exit until-cuda' ;;
         --limit) choices='soft hard' ;;
         --ids) choices='auto index uuid' ;;
-        --log) value=file ;;
-        --follow) value=job ;;
-        --cancel) value=job ;;
-        --after) value=job ;;
+        --log) value='file' ;;
+        --follow) value='job' ;;
+        --cancel) value='job' ;;
+        --after) value='job' ;;
     esac
 
     COMPREPLY=()

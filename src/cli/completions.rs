@@ -108,8 +108,8 @@ fn bash(contexts: &[Context]) -> String {
     });
     let choices = contexts[0].flags.iter().filter_map(|flag| {
         let setting = match flag.value.as_ref()? {
-            value if value.is_job() => "value=job".to_owned(),
-            value if value.is_file() => "value=file".to_owned(),
+            value if value.is_job() => "value='job'".to_owned(),
+            value if value.is_file() => "value='file'".to_owned(),
             value if value.choices.is_empty() => return None,
             value => format!("choices='{}'", value.choices),
         };

@@ -82,29 +82,29 @@ pub struct LaunchFlags {
     #[arg(long, hide_short_help = true, help_heading = "Launch")]
     pub fallback_cpu: bool,
 
-    /// Queue the job, print its id and return; it survives the terminal
+    /// Queue the job, print its id and return
     ///
-    /// Everything that can be checked is checked first. The job's stdin is empty, and its stdout and
-    /// stderr go to its log.
-    #[arg(short, long, help_heading = "Your jobs")]
+    /// Everything that can be checked is checked first. The job survives the terminal. Its stdin is
+    /// empty, and its stdout and stderr go to its log.
+    #[arg(short, long, help_heading = "Launch")]
     pub detach: bool,
 
     /// With --detach: append the output to this file; %j is the job's id and %x its name
-    #[arg(long, value_name = "FILE", hide_short_help = true, help_heading = "Your jobs")]
+    #[arg(long, value_name = "FILE", hide_short_help = true, help_heading = "Launch")]
     pub log: Option<OsString>,
 
     /// Print a job's log until it ends, and exit with its status
     ///
     /// For several jobs: progress, then a table of those that failed, and status 1 if any did. With
     /// --quiet it only waits. Ctrl-C leaves the jobs alone.
-    #[arg(long, value_name = "JOB", num_args = 0.., help_heading = "Your jobs")]
+    #[arg(long, value_name = "JOB", num_args = 0.., hide_short_help = true, help_heading = "Your jobs")]
     pub follow: Option<Vec<OsString>>,
 
     /// Take jobs out of the queue, or end them
     ///
     /// Waiters go first. All the processes of a running job get TERM, and KILL after 30 s. Also ends a
     /// reservation or a pick's claim, but never the process that a pick named.
-    #[arg(long, value_name = "JOB", num_args = 0.., help_heading = "Your jobs")]
+    #[arg(long, value_name = "JOB", num_args = 0.., hide_short_help = true, help_heading = "Your jobs")]
     pub cancel: Option<Vec<OsString>>,
 
     /// Join the queue when this detached job has succeeded; if it fails, end with status 125
@@ -156,7 +156,7 @@ pub struct WaitFlags {
     pub up_to: Option<Size>,
 
     /// Idle and unshared, also with --min-free
-    #[arg(short = 'x', long, help_heading = "Request")]
+    #[arg(short = 'x', long, hide_short_help = true, help_heading = "Request")]
     pub exclusive: bool,
 
     /// How many GPUs: 2, 2..4 or all
@@ -173,7 +173,7 @@ pub struct WaitFlags {
     pub stable_for: Option<Duration>,
 
     /// Choose among these GPUs: 0,2-3
-    #[arg(long, value_name = "LIST", value_parser = values::list, help_heading = "Request")]
+    #[arg(long, value_name = "LIST", value_parser = values::list, hide_short_help = true, help_heading = "Request")]
     pub only: Vec<List>,
 
     /// Never choose these GPUs
