@@ -43,7 +43,9 @@ pub fn page(jobs: &[JobRecord], canvas: Canvas) -> String {
 
 fn row(job: &JobRecord, here: &str, columns: usize) -> [String; 8] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-    let gib = |amount: Option<Mib>| or_dash(amount.map(|amount| format!("{:.1}G", amount.share_of(Mib::GIB))));
+    let gib = |amount: Option<Mib>| {
+        or_dash(amount.map(|amount| format!("{}.{}G", amount.0 / 1024, amount.0 % 1024 * 10 / 1024)))
+    };
     let host = (job.host != here).then(|| format!("{}:", escape(&job.host, (columns / 8).min(64))));
     let is_narrow = columns < 120;
     [
