@@ -30,6 +30,7 @@ REAL = {
         real.waiter,
         real.training,
         real.hold,
+        real.guard,
     )
 }
 WITH_PEERS = {"launch", "reaction"}

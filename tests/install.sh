@@ -24,7 +24,7 @@ check() {
     added=$(programs "$1" | grep -vxF "${2:-}") || true
     [ "$added" = gpurun ] || fail "expected only gpurun in $1/bin, found: $added"
     said=$(env -i PATH="$1/bin:$scratch/sim:/usr/bin:/bin" LD_LIBRARY_PATH="$scratch/sim" \
-        GPUSIM="$1/machine" GPURUN_DIR="$1/ledger" \
+        GPUSIM="$1/machine" GPURUN_DIR="$1/ledger" GPURUN_HISTORY=off \
         sh -c 'gpusim init 8G 24G && gpurun --no-wait --min-free 10G gpusim job use=9G devices') ||
         fail "$1/bin/gpurun launched no job"
     [ "$said" = "sees 1." ] || fail "the job should see GPU 1, and said: $said"

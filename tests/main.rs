@@ -1,15 +1,18 @@
 //! A module for each promise, tested through the real binary on the simulated driver.
 
+mod auto;
 mod cancel;
 mod chaos;
 mod choosing;
 mod claims;
 mod completions;
 mod detach;
+mod estimates;
 mod follow;
 mod formats;
 mod guard;
 mod helpers;
+mod hints;
 mod history;
 mod hold;
 mod keeper;

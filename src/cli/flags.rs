@@ -302,7 +302,7 @@ pub struct StatusFlags {
     #[arg(long)]
     pub free: bool,
 
-    /// Show it again every second
+    /// Show it again every second, until you press q
     #[arg(long)]
     pub watch: bool,
 }

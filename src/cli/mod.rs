@@ -2,6 +2,7 @@
 
 pub mod completions;
 mod flags;
+mod hints;
 #[cfg(test)]
 mod manual;
 
@@ -57,14 +58,14 @@ pub fn is_for_eval(arguments: &[OsString]) -> bool {
 
 pub fn parse(arguments: Vec<OsString>) -> Result<Action> {
     let parsed = match Word::has_subcommand(first_word(&arguments)) {
-        true => SubcommandFlags::try_parse_from(arguments).map(|flags| subcommand(flags.word)),
+        true => SubcommandFlags::try_parse_from(&arguments).map(|flags| subcommand(flags.word)),
         false => LaunchFlags::command()
-            .try_get_matches_from(arguments)
+            .try_get_matches_from(&arguments)
             .and_then(|matches| LaunchFlags::from_arg_matches(&matches).map(|flags| without_word(flags, &matches))),
     };
-    parsed.unwrap_or_else(
-        |refusal| if refusal.use_stderr() { Err(usage_error(&refusal)) } else { Ok(Action::Print(refusal)) },
-    )
+    parsed.unwrap_or_else(|refusal| {
+        if refusal.use_stderr() { Err(usage_error(&refusal, &arguments)) } else { Ok(Action::Print(refusal)) }
+    })
 }
 
 /// Whether the defaults in the environment can be read.
@@ -73,11 +74,13 @@ pub fn check_defaults() -> Result<()> {
 }
 
 /// Clap's message, in the shape of gpurun's own errors.
-fn usage_error(refusal: &clap::Error) -> Error {
+fn usage_error(refusal: &clap::Error, arguments: &[OsString]) -> Error {
     let text = refusal.render().to_string();
     let message: Vec<&str> = text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
     let tip = text.lines().filter_map(|line| line.trim().strip_prefix("tip: ")).find(|tip| !tip.starts_with("to pass"));
-    Error::failed(escape(message.join(" ").trim_start_matches("error: "), 400)).hint(tip.unwrap_or("see gpurun --help"))
+    let hint = hints::corrected(refusal, arguments).or(tip.map(str::to_owned));
+    Error::failed(escape(message.join(" ").trim_start_matches("error: "), 400))
+        .hint(hint.unwrap_or_else(|| "see gpurun --help".to_owned()))
 }
 
 fn without_word(mut flags: LaunchFlags, matches: &ArgMatches) -> Result<Action> {
@@ -152,6 +155,7 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
         protection: Protection { hold: flags.hold, limit: flags.limit },
         ids: ids(flags.ids)?,
         fallback_cpu: flags.fallback_cpu,
+        second_guess: hints::second_guess(&flags.command),
         command: flags.command,
     })))
 }

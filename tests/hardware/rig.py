@@ -137,6 +137,7 @@ class Rig:
         shutil.copy(os.environ["GPURUN_BIN"], self.path / "gpurun")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPURUN_")}
         own = {"GPURUN_DIR": f"{self.path}/ledger", "PATH": f"{self.path}:{os.environ['PATH']}"}
+        own["XDG_STATE_HOME"] = f"{self.path}/state"
         self.env = {**inherited, **own, "PYTHONUNBUFFERED": "1", **variables}
         self.jobs: list[Job] = []
 

@@ -28,7 +28,6 @@ class Detach(Case):
     @needs("torch")
     def test_a_sweep_survives_its_terminal_and_its_history_is_right(self):
         folder, claim = self.rig.path, GPU.capacity * 2 // 5
-        self.rig.env["XDG_STATE_HOME"] = f"{folder}/state"
         (folder / "run.py").write_text(RUN)
 
         sweep = "".join(f"gpurun -d -m {claim} {rig.PYTHON} run.py {mib} {status} >>ids; " for mib, status in RUNS)

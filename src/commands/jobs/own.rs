@@ -152,7 +152,7 @@ fn in_ledger() -> Result<HashMap<Id, JobRecord>> {
         });
     let is_job = |waiter: &Waiter| waiter.record.request.as_ref().is_none_or(|request| !request.reserve);
     let waiting = (waiters(&ledger, &entries)?.into_iter().filter(is_job))
-        .map(|it| record(it.ticket.id, it.record.label.text(), it.pid, it.ticket.arrived));
+        .map(|it| record(it.ticket.id, it.record.label.text(), it.pid, it.launched()));
     Ok(running.chain(waiting).map(|job| (job.id, job)).collect())
 }
 

@@ -13,6 +13,9 @@ use crate::text::escape;
 /// Where `execvp` looks when there is no `PATH`.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
+/// The hint for a missing command where nothing better is known.
+pub const CHECK_SPELLING: &str = "check the spelling and PATH; shell aliases and functions cannot be run";
+
 pub struct Command<'a> {
     words: &'a [OsString],
 }
@@ -80,7 +83,7 @@ fn hint_for_missing(program: &OsStr, name: &str, has_folder: bool) -> String {
     } else if has_folder {
         "check the path".to_owned()
     } else {
-        "check the spelling and PATH; shell aliases and functions cannot be run".to_owned()
+        CHECK_SPELLING.to_owned()
     }
 }
 

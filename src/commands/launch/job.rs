@@ -50,7 +50,7 @@ impl JobOptions {
         JobDescription {
             job,
             ledger: Ledger::path().into(),
-            stops_at: spec.max_time.map(Moment::after),
+            stops_at: granted.map_or(spec.max_time.map(Moment::after), |granted| granted.record.stops_at),
             notify: self.notify.as_ref().map(OsText::from),
             keeps_history: self.keeps_history,
             holds_memory: false,

@@ -38,6 +38,8 @@ pub struct Launch {
     pub ids: Ids,
     pub fallback_cpu: bool,
     pub command: Vec<OsString>,
+    /// What the user may have meant instead. It is said if the command is missing or has to wait.
+    pub second_guess: Option<String>,
 }
 
 /// What the last steps before the exec share.
@@ -53,7 +55,14 @@ struct Start<'a> {
 impl Launch {
     /// `reader` is one that has been started already. Only the caller of `--detach` gets a status back.
     pub fn run(self, reader: Option<Reader>) -> Result<i32> {
-        let command = Command::check(&self.command)?;
+        let command = Command::check(&self.command).map_err(|error| match &self.second_guess {
+            Some(guess)
+                if error.kind == ErrorKind::NotFound && error.hint.as_deref() == Some(command::CHECK_SPELLING) =>
+            {
+                error.hint(guess)
+            }
+            _ => error,
+        })?;
         let reporter = Reporter::new(self.options.verbosity);
         let program = name::of(&self.command);
         let mut job = job::record(Label::new(&program, self.options.name.as_deref()).text(), &self.command);
@@ -78,7 +87,10 @@ impl Launch {
             hold: self.protection.hold,
             max_time: self.job.time_limit(&reporter)?,
             after: after.as_ref().map(|after| after as &dyn Prerequisite),
-            on_queued: &|| detached.iter().for_each(Detached::queued),
+            on_queued: &|| {
+                self.second_guess.iter().for_each(|guess| reporter.say(&format!("hint: {guess}")));
+                detached.iter().for_each(Detached::queued)
+            },
             ids: self.ids,
             ..ClaimSpec::new(&self.options, ClaimKind::Job, &program)
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::gpu::nvidia::nvml::{Driver, Extras};
+use crate::gpu::nvidia::nvml::{Driver, Extras, Surroundings};
 use crate::grant::Uuid;
 use crate::ledger::keeper_locks::KeeperLocks;
 use crate::units::Moment;
@@ -38,7 +38,10 @@ impl LoadWatch {
             self.driver = Driver::open().ok();
             self.driver.iter_mut().for_each(|driver| driver.units.retain(|unit| self.gpus.contains(&unit.uuid)));
         }
-        let snapshot = self.driver.as_mut().map(|driver| driver.snapshot(Extras { load: true, links: false }, false));
+        let snapshot = self
+            .driver
+            .as_mut()
+            .map(|driver| driver.snapshot(Extras { load: true, links: false }, Surroundings::default()));
         snapshot.is_none_or(|snapshot| snapshot.gpus.iter().any(|gpu| gpu.load != Some(0)))
     }
 }
