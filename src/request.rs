@@ -13,7 +13,7 @@ use crate::units::Mib;
 #[serde(rename_all = "snake_case")]
 pub enum Size {
     Mib(Mib),
-    /// Millionths of the card's total.
+    /// Millionths of what the card can give.
     Millionths(u32),
 }
 
@@ -90,11 +90,22 @@ pub struct Request {
     pub gather: bool,
     /// From `gpurun hold`, which never takes over another reservation.
     pub reserve: bool,
+    /// It is for ranks that each get one of its GPUs.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub one_each: bool,
+    /// From gpurun 0.1.1, which takes a percentage of a card's total, and no desktop that computes for idle.
+    #[serde(skip)]
+    pub has_first_rules: bool,
 }
 
 impl Request {
     pub fn wants_idle(&self) -> bool {
         self.exclusive || self.min_free.is_none()
+    }
+
+    /// Whether CUDA may have to show one of its processes more than one GPU.
+    pub fn gives_a_process_several(&self) -> bool {
+        !self.reserve && !self.one_each && self.count.bounds(usize::MAX).1 > 1
     }
 
     /// How many of its ranks fit in `amount` if each takes `size`. One always counts.
@@ -112,7 +123,8 @@ impl Request {
             Count::Between(least, most) => shared(Some((least, most))),
             Count::All | Count::Ranks { .. } => shared(None),
         };
-        Self { count, gather: hold.is_some() && count.ranks() == 1, ..self.clone() }
+        let one_each = !self.count.is_several();
+        Self { count, one_each, gather: hold.is_some() && count.ranks() == 1, ..self.clone() }
     }
 }
 

@@ -170,11 +170,11 @@ fn the_environment_gives_defaults_and_a_flag_wins() {
 fn the_job_is_told_what_it_was_given() {
     let host = Host::with_gpus(["24G", "24G", "24G"]);
     let outcome = host.run("gpurun -n 2 --exclude 1 -m 25% env").succeeds();
-    assert_eq!(outcome.stderr, "gpurun: using GPUs 0,2 (Simulated GPU), 6 GiB each\n");
+    assert_eq!(outcome.stderr, "gpurun: using GPUs 0,2 (Simulated GPU), 5.8 GiB each\n");
     outcome
         .prints("CUDA_VISIBLE_DEVICES=0,2\nCUDA_DEVICE_ORDER=PCI_BUS_ID\n")
         .prints(&format!("GPURUN_UUIDS={},{}\n", host.uuid(0), host.uuid(2)))
-        .prints("GPURUN_COUNT=2\nGPURUN_MEMORY_MIB=6144\nGPURUN_MEMORY_FRACTION=0.2500\nGPURUN_CLAIM=");
+        .prints("GPURUN_COUNT=2\nGPURUN_MEMORY_MIB=6024\nGPURUN_MEMORY_FRACTION=0.2451\nGPURUN_CLAIM=");
 }
 
 #[test]
@@ -184,4 +184,88 @@ fn up_to_promises_what_is_available_within_its_bounds() {
     let _stranger = host.stranger(0, "use=20000");
     let _job = host.start("gpurun -m 2G --up-to 8G sh -c 'echo $GPURUN_MEMORY_MIB; read x'").until_prints("4096\n");
     assert_eq!(host.available(), [0]);
+}
+
+#[test]
+fn among_equals_only_gives_the_order() {
+    let host = Host::with_gpus(["24G"; 4]).instant();
+    for (options, gpus) in [("2,0", vec![2]), ("3,0-2 -m 1G", vec![3]), ("c401,0", vec![1]), ("3,1,0 -n 2", vec![1, 3])]
+    {
+        assert_eq!(host.chosen(&format!("--only {options}")), Some(gpus), "{options}");
+    }
+    let _stranger = host.stranger(2, "context");
+    assert_eq!(host.chosen("--only 2,0 -m 1G"), Some(vec![0]));
+}
+
+#[test]
+fn shares_that_add_up_to_the_whole_card_all_fit() {
+    for (jobs, driver, has_desktop) in
+        [(1, "", false), (2, "", false), (2, "", true), (10, "", false), (4, "old-driver", false)]
+    {
+        let host = Host::with_gpus(["24G"]).instant();
+        let _desktop = has_desktop.then(|| host.stranger(0, "graphics use=2G"));
+        let launch = format!("LD_LIBRARY_PATH=$SIM/{driver}:$SIM gpurun --no-wait -m {}%", 100 / jobs);
+        let job = "sh -c 'exec gpusim job use=$((GPURUN_MEMORY_MIB - 8)) say=running wait'";
+        let _jobs: Vec<_> = (0..jobs).map(|_| host.start(&format!("{launch} {job}")).until_running()).collect();
+        assert!(host.get("0 free") < 200, "{jobs} jobs");
+        host.run(&format!("{launch} true")).fails(124, "available");
+    }
+}
+
+#[test]
+fn a_share_falls_short_only_by_a_little() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let stranger = host.stranger(0, "use=12100");
+    host.run("gpurun --no-wait -m 50% printenv GPURUN_MEMORY_MIB").prints("11996\n");
+    stranger.finish();
+    let _stranger = host.stranger(0, "use=12200");
+    assert_eq!(host.chosen("-m 50%"), None);
+    let _renderers = [(); 3].map(|()| host.stranger(0, "graphics use=3G"));
+    assert_eq!(host.chosen("-m 15%"), None);
+}
+
+#[test]
+fn without_a_size_a_display_card_is_passed_over_unless_it_is_needed() {
+    let host = Host::with_gpus(["4G:T400", "80G", "80G"]).instant();
+    for (options, gpus) in [("-n all", vec![0, 1, 2]), ("-n 3", vec![0, 1, 2]), ("-n 1..3", vec![1, 2])] {
+        assert_eq!(host.chosen(options), Some(gpus), "{options}");
+    }
+    host.start("gpurun hold -n all").until_says("holding GPUs 0,1,2").kill();
+    host.until_free(1, |free| free == 81440);
+    let [first, _second] = [(); 2].map(|()| host.launch("").until_running());
+    for options in ["-m 2G", "--only 0", "--model t400", "--exclude 1-2"] {
+        assert_eq!(host.chosen(options), Some(vec![0]), "{options}");
+    }
+    assert_eq!(host.chosen_under("CUDA_VISIBLE_DEVICES=0 CUDA_DEVICE_ORDER=PCI_BUS_ID", ""), Some(vec![0]));
+    let third = host.launch("").until_says("GPU 0 has only 4 GiB, and is not used without -m");
+    let gpus = first.devices();
+    first.finish();
+    assert_eq!(third.until_running().devices(), gpus);
+}
+
+#[test]
+fn a_smaller_card_that_is_made_for_computing_is_used() {
+    for cards in [["80G", "16G"], ["24G", "8G"]] {
+        let host = Host::with_gpus(cards).instant();
+        let _first = host.launch("").until_running();
+        assert_eq!(host.chosen(""), Some(vec![1]));
+    }
+}
+
+#[test]
+fn a_launch_that_waits_for_a_nearly_empty_card_is_told_what_would_start() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let advice =
+        |options: &str| host.run(&format!("gpurun --no-wait {options} true")).fails(124, "cannot start").stderr;
+    let _forgotten = host.stranger(0, "use=642");
+    assert!(advice("").contains("; with -m 22G or less it would start now"));
+    assert_eq!(host.chosen("-m 22G"), Some(vec![0]));
+    assert!(!advice("-x").contains("with -m"));
+    let _sharer = host.launch("-m 4G").until_running();
+    assert!(advice("").contains("with -m 18G"));
+    let ahead = host.launch("-m 18G --stable-for 1h").until_queued();
+    assert!(!advice("").contains("with -m"));
+    ahead.kill();
+    let _large = host.stranger(0, "use=8G");
+    assert!(!advice("").contains("with -m"));
 }

@@ -49,6 +49,38 @@ fn a_job_gets_several_slices_only_where_cuda_shows_them_all() {
         host.run(&format!("gpurun {options} true")).fails(125, "one MIG slice and nothing beside it");
     }
     assert_eq!(host.chosen("-m 30G"), Some(vec![3]));
+    for options in ["-n all", "-n 1..3", "-n all --only 0"] {
+        assert_eq!(host.chosen(options), Some(vec![3]), "{options}");
+    }
+    let _busy = host.stranger(3, "context");
+    host.run("gpurun -n 2 true").fails(125, "one job can have only 1");
+}
+
+#[test]
+fn before_driver_570_a_job_for_several_gpus_gets_whole_cards() {
+    let host = Host::with_gpus(["80G", "24G", "24G"]).instant();
+    host.sim("slice 0 40G 40G");
+    host.sim("set driver=550");
+    for options in ["-n 2", "-n all", "-n 1..4"] {
+        assert_eq!(host.chosen(options), Some(vec![1, 2]), "{options}");
+    }
+    let rank = |rank| format!("OMPI_COMM_WORLD_LOCAL_RANK={rank} gpurun --only 0 gpusim job devices &");
+    let job = "export OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=$PWD";
+    host.run(&format!("{job}; {} {} wait", rank(0), rank(1))).prints("sees 3.").prints("sees 4.");
+}
+
+#[test]
+fn a_job_gets_one_compute_instance_of_each_gpu_instance() {
+    let host = Host::with_gpus(["80G"]).instant();
+    host.sim("slice 0 40G 40G 10G");
+    host.sim("set 2 instance=1");
+    for options in ["-n 2", "-n all", "-n 1..3"] {
+        assert_eq!(host.chosen(options), Some(vec![1, 3]), "{options}");
+    }
+    let other = host.stranger(3, "context");
+    let job = host.launch("-n 2").until_says("1 of 2 GPUs ready; GPU 0:2 is in use");
+    other.finish();
+    assert_eq!(job.until_running().devices(), [1, 3]);
 }
 
 #[test]
@@ -87,6 +119,36 @@ fn waiters_do_not_keep_a_gpu_from_being_reset_and_then_use_it() {
     let first = first.until_running();
     host.sim("set 1 ghost=0");
     assert_eq!((first.devices(), second.until_running().devices()), (vec![0], vec![1]));
+}
+
+#[test]
+fn waiters_make_way_for_a_reset_when_the_settings_that_exclude_a_gpu_are_touched() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.set_full(true);
+    host.run("echo 'exclude = 0' >gpurun.toml; touch -d yesterday gpurun.toml").succeeds();
+    let [first, _second, _third] = [(); 3].map(|()| host.launch("").until_queued());
+    until("the waiters share a reader", || host.helpers("gpurun-nvml").len() == 1);
+    host.run("gpusim reset 0").fails(1, "in use by another client");
+    host.run("touch gpurun.toml").succeeds();
+    let _late = host.launch("").until_queued();
+    until("the GPU can be reset", || host.run("gpusim reset 0").code == 0);
+    host.run("touch -d yesterday gpurun.toml").succeeds();
+    until("the driver is kept open again", || {
+        let readers = host.helpers("gpurun-nvml");
+        (0..3).all(|_| host.run("gpusim reset 0").code != 0)
+            && !readers.is_empty()
+            && readers == host.helpers("gpurun-nvml")
+    });
+    host.sim("set 1 ghost=0");
+    assert_eq!(first.until_running().devices(), [1]);
+}
+
+#[test]
+fn where_cuda_does_not_say_which_index_is_right_a_job_soon_gets_a_uuid() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.sim("set 0 error=15");
+    host.sim("set cuda_hang=1");
+    host.run(&format!("timeout 20 gpurun {MASK}")).succeeds().prints(&host.uuid(1));
 }
 
 #[test]
@@ -247,6 +309,51 @@ fn a_desktops_memory_counts_but_the_card_is_idle() {
 }
 
 #[test]
+fn a_desktop_leaves_a_card_idle_whichever_list_its_programs_are_on() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    host.sim("set 0 load=95");
+    let programs = [
+        "graphics name=gnome-shell use=5G",
+        "both-lists name=gnome-remote-desktop-daemon context",
+        "name=sunshine context",
+    ];
+    let _desktop = programs.map(|steps| host.stranger(0, steps));
+    let _terminal = host.stranger(1, "both-lists name=ptyxis context");
+    assert_eq!(host.chosen("-n 1..2"), Some(vec![0]));
+    host.sim("set 1 listed_mib=51");
+    assert_eq!(host.chosen("-n 1..2"), Some(vec![0, 1]));
+    host.sim("set 1 mode=3");
+    assert_eq!(host.chosen("-n 1..2"), Some(vec![0]));
+}
+
+#[test]
+fn a_renderer_occupies_a_card_if_it_is_large_or_at_work() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let simulator = host.stranger(0, "graphics name=CarlaUE4 use=9G");
+    host.run("gpurun --no-wait true").fails(124, "is in use by your CarlaUE4");
+    assert_eq!((host.status()["gpus"][0]["idle"].as_bool(), host.chosen("-m 10G")), (Some(false), Some(vec![0])));
+    simulator.finish();
+    let _renderer = host.stranger(0, "graphics name=blender use=2G");
+    host.sim("set 0 load=95");
+    let job = host.launch("").until_says("is at 95% load, above 50%; your blender");
+    host.sim("set 0 load=3");
+    job.until_running();
+}
+
+#[test]
+fn under_wsl2_the_windows_desktop_leaves_the_card_idle_and_a_large_hidden_job_does_not() {
+    if !can_unshare() {
+        return skip("root, for a PID namespace");
+    }
+    let host = Host::with_gpus(["24G"]).instant();
+    let inside = container_with(&host, "/proc/version", "Linux version 6.6.87.2-microsoft-standard-WSL2\n");
+    host.sim("set 0 unlisted=1 ghost=3G");
+    host.run(&format!("{inside} gpurun --no-wait printenv GPURUN_MEMORY_MIB")).prints("21024\n");
+    host.sim("set 0 ghost=13G");
+    host.run(&format!("{inside} gpurun --no-wait true")).fails(124, "in use by no visible process");
+}
+
+#[test]
 fn memory_that_no_visible_process_uses_makes_a_card_not_idle() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 ghost=1023");
@@ -329,6 +436,8 @@ fn on_a_gh200_the_files_that_linux_caches_on_the_gpu_count_as_free() {
     let inside = container_with(&host, MEMINFO, &meminfo);
     host.run(&format!("{inside} gpurun status --free")).prints("97704\n");
     host.run(&format!("{inside} gpurun --no-wait gpusim job use=90G")).succeeds();
+    host.sim("set 0 ghost=3G");
+    host.run(&format!("{inside} gpurun --no-wait true")).succeeds();
 }
 
 #[test]

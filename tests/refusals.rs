@@ -54,7 +54,6 @@ fn a_request_that_can_never_fit_fails_with_the_numbers() {
     let host = busy_host();
     host.run("gpurun -m 80G true")
         .fails(125, "no GPU here can ever have 80 GiB free; the largest offers 79.5 GiB (81440 MiB)\nhint: ");
-    host.run("gpurun -m 100% true").fails(125, "can ever have 100% free");
     host.run("gpurun -n 3 true").fails(125, "3 GPUs are needed, but only 2 can ever be had");
     host.run("gpurun -n 2 -m 30G true").fails(125, "only 1 GPU can ever have 30 GiB free");
     host.run("gpurun -n 2 --exclude 0 true").fails(125, "GPU 0 is in --exclude 0");

@@ -95,3 +95,21 @@ fn the_released_version_does_not_wait_for_a_job_that_a_reservation_is_not_for() 
     let _other = host.launch_as(ALICE, "").until_says("is held by your hold");
     host.start_as(BOB, "released --no-wait -m 4G true").finish().succeeds();
 }
+
+#[test]
+fn nobody_waits_for_the_released_version_where_its_own_rules_keep_it_from_starting() {
+    for (present, request) in [("use=12000", "-m 50%"), ("both-lists name=kwin_wayland context", "")] {
+        let Some(host) = host(["24G"]) else { return skip(&format!("root and {RELEASED}")) };
+        let _present = host.stranger(0, present);
+        let _waiter = host.start_as(ALICE, &format!("released {request} true")).until_queued();
+        host.start_as(BOB, &format!("gpurun --no-wait {request} true")).finish().succeeds();
+    }
+}
+
+#[test]
+fn the_released_version_does_not_keep_a_display_card_for_a_waiter_that_passes_it_over() {
+    let Some(host) = host(["4G", "80G"]) else { return skip(&format!("root and {RELEASED}")) };
+    let _busy = host.stranger(1, "use=70G");
+    let _waiter = host.launch_as(ALICE, "").until_queued();
+    host.start_as(BOB, "released --no-wait --only 0 true").finish().succeeds();
+}

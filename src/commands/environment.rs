@@ -31,7 +31,9 @@ impl Variables {
         let gpus = granted.gpus();
         let promises = || granted.record.gpus.iter().map(|share| share.mib);
         let share = promises().zip(&gpus).map(|(mib, gpu)| mib.share_of(gpu.memory.total)).fold(1.0, f64::min);
-        let ask_cuda = || probe::pci_view(signals, Moment::after(Duration::from_secs(30)));
+        // UUIDs will do where indices were not asked for, so a job is not kept waiting for those.
+        let patience = Duration::from_secs(if kind == Ids::Auto { 3 } else { 30 });
+        let ask_cuda = || probe::pci_view(signals, Moment::after(patience));
         Ok(Self(vec![
             (MASK, ids::mask_for(kind, &gpus, &granted.snapshot, in_pci_order, ask_cuda)?),
             (ORDER, "PCI_BUS_ID".to_owned()),

@@ -52,17 +52,25 @@ pub fn mask_for(
     }
 }
 
+/// Whether CUDA shows a process nothing beside `gpu`.
+pub fn is_shown_alone(gpu: &Gpu, snapshot: &Snapshot) -> bool {
+    gpu.slice.is_some() && major(snapshot.driver.as_deref()).is_some_and(|major| major < SHOWS_SEVERAL_SLICES)
+}
+
+/// Why CUDA would show one process only some of `gpus`, if it would.
+pub fn why_not_together(gpus: &[&Gpu], snapshot: &Snapshot) -> Option<String> {
+    if gpus.len() > 1 && gpus.iter().any(|gpu| is_shown_alone(gpu, snapshot)) {
+        return Some(format!(
+            "before driver {SHOWS_SEVERAL_SLICES}, CUDA shows a process one MIG slice and nothing beside it"
+        ));
+    }
+    let has_siblings = !gpus.iter().filter_map(|gpu| Some((gpu.index, gpu.memory.instance?))).all_unique();
+    has_siblings.then(|| "CUDA shows a process only one compute instance of a MIG GPU instance".to_owned())
+}
+
 /// Fails if CUDA would show one process only some of `gpus`.
 fn check_shown_together(gpus: &[&Gpu], snapshot: &Snapshot) -> Result<()> {
-    let mut slices = gpus.iter().filter(|gpu| gpu.slice.is_some());
-    let is_old = major(snapshot.driver.as_deref()).is_some_and(|major| major < SHOWS_SEVERAL_SLICES);
-    let why = if is_old && gpus.len() > 1 && slices.next().is_some() {
-        format!("before driver {SHOWS_SEVERAL_SLICES}, CUDA shows a process one MIG slice and nothing beside it")
-    } else if !slices.filter_map(|gpu| Some((gpu.index, gpu.memory.instance?))).all_unique() {
-        "CUDA shows a process only one compute instance of a MIG GPU instance".to_owned()
-    } else {
-        return Ok(());
-    };
+    let Some(why) = why_not_together(gpus, snapshot) else { return Ok(()) };
     let labels = gpus.iter().map(|gpu| gpu.label()).join(",");
     Err(Error::failed(format!("one job cannot use GPUs {labels}: {why}"))
         .hint("start a gpurun for each slice, or name GPUs that go together with --only"))

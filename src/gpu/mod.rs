@@ -1,5 +1,6 @@
 //! NVML → `Snapshot`; which GPUs a launch may use; how to name them to CUDA.
 
+pub mod desktop;
 pub mod ids;
 mod mask;
 mod model;
@@ -15,6 +16,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::grant::Uuid;
+use crate::request::Size;
 use crate::units::Mib;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +56,13 @@ pub struct Process {
     pub pid: u32,
     pub used: Option<Mib>,
     pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DesktopProgram {
+    pub pid: u32,
+    /// The driver lists it as computing.
+    pub computes: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -119,6 +128,32 @@ impl Gpu {
         let is_empty = self.memory.reserved.is_none() && self.listed().is_empty() && self.memory.used() <= Mib::GIB;
         if is_empty { self.memory.free } else { self.memory.usable() }
     }
+
+    /// What `size` stands for here. A percentage is of what jobs can have.
+    pub fn amount(&self, size: Size) -> Mib {
+        size.on(self.memory.usable() - self.background())
+    }
+
+    /// The least that will do for `size`. A percentage may fall short by 3%, since the background may have grown
+    /// after the other shares were granted.
+    pub fn least(&self, size: Size) -> Mib {
+        const GROWTH: Mib = Mib(64);
+        match (size, self.amount(size)) {
+            (Size::Mib(_), amount) => amount,
+            (Size::Millionths(_), amount) => amount - (self.background() + GROWTH).min(Mib(amount.0 / 32)),
+        }
+    }
+
+    /// What a desktop and the driver's own bookkeeping have in use. More than a little of either may be a job's.
+    fn background(&self) -> Mib {
+        let used = |process: &Process| process.used.unwrap_or_default();
+        let graphics = self.listed().iter().filter(|process| process.role == Role::Graphics);
+        let unlisted = self.memory.used() - self.listed().iter().map(used).sum();
+        let little = if self.memory.reserved.is_some() { Mib(128) } else { Mib::GIB };
+        let largest_desktop = Mib(self.memory.total.0 / 8).min(Mib(4096));
+        let desktop = Some(graphics.map(used).sum()).filter(|&desktop: &Mib| desktop <= largest_desktop);
+        desktop.into_iter().chain((unlisted <= little).then_some(unlisted)).sum()
+    }
 }
 
 /// The 580 of `580.95.05`.
@@ -132,6 +167,8 @@ pub struct Snapshot {
     pub driver: Option<String>,
     /// The listed PIDs are this namespace's. Older drivers list the host's inside a container.
     pub pids_are_ours: bool,
+    /// The listed processes that are known to be a desktop's.
+    pub desktop: Vec<DesktopProgram>,
     /// A job started from here would find an MPS daemon.
     pub has_mps: bool,
     /// That daemon's server, while it works for another user. A new client would wait, and hold up that user's.

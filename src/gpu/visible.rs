@@ -203,6 +203,11 @@ fn selects(selector: &Selector, gpu: &Gpu) -> bool {
     }
 }
 
+/// The position of the first entry of `--only` that names `gpu`.
+pub fn preference(filter: &Filter, gpu: &Gpu) -> Option<usize> {
+    filter.only.iter().position(|selector| selects(selector, gpu))
+}
+
 /// Entries of `--only` and `--exclude` that name nothing here, and may be slips of the keyboard.
 pub fn idle_selectors(filter: &Filter, snapshot: &Snapshot) -> Vec<String> {
     let given = filter.only.iter().map(|s| ("--only", s)).chain(filter.exclude.iter().map(|s| ("--exclude", s)));

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use super::input::PolicyInput;
 use super::verdict::Who;
-use crate::gpu::{Gpu, Process, Role};
+use crate::gpu::{Gpu, Process, Role, desktop};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Place};
 use crate::request::HoldMode;
@@ -50,10 +50,14 @@ pub struct Card<'a> {
     sums: Vec<Sums>,
     /// In use by no claim.
     pub strangers: Mib,
-    /// The part of `strangers` that graphics processes and ignored programs explain.
+    /// The part of `strangers` that a desktop and ignored programs explain.
     pub harmless: Mib,
-    /// The other compute processes that belong to no claim, largest first.
+    /// The other processes that belong to no claim, largest first.
     pub occupants: Vec<(u32, Mib)>,
+    /// A graphics program of no claim is large enough to be the cause of the card's load.
+    pub may_be_rendering: bool,
+    /// The driver lists a program of the desktop as computing.
+    pub desktop_computes: bool,
     /// The machine's settings give it to no new job.
     pub is_excluded: bool,
     /// For each listed process, its claim.
@@ -100,6 +104,8 @@ impl<'a> Card<'a> {
             strangers: Mib::ZERO,
             harmless: Mib::ZERO,
             occupants: Vec::new(),
+            may_be_rendering: false,
+            desktop_computes: false,
             is_excluded: input.entries.excluded.contains(&gpu.uuid),
             attributed: Vec::new(),
         };
@@ -115,7 +121,7 @@ impl<'a> Card<'a> {
                     card.claims[claim].used = card.claims[claim].used + used;
                     card.claims.iter_mut().filter(|t| owners.contains(&t.id)).for_each(|t| t.has_reached_cuda = true);
                 }
-                (None, None) => card.note_stranger(process, &input.entries.ignored),
+                (None, None) => card.note_stranger(process, input),
             }
         }
         card.occupants.sort_by_key(|&(_, used)| Reverse(used));
@@ -130,13 +136,17 @@ impl<'a> Card<'a> {
         card
     }
 
-    fn note_stranger(&mut self, process: &Process, ignored: &[u32]) {
+    fn note_stranger(&mut self, process: &Process, input: &PolicyInput<'_>) {
         let used = process.used.unwrap_or_default();
         self.strangers = self.strangers + used;
         // Where the driver admits one process, any is in the way.
-        let is_ignored = ignored.contains(&process.pid) && !self.gpu.is_single_process;
+        let is_ignored = input.entries.ignored.contains(&process.pid) && !self.gpu.is_single_process;
+        let may_render = !is_ignored && desktop::may_render(process, &input.snapshot.desktop);
+        self.may_be_rendering |= may_render;
+        self.desktop_computes |= input.snapshot.desktop.iter().any(|it| it.pid == process.pid && it.computes);
         match process.role {
             Role::Compute if !is_ignored => self.occupants.push((process.pid, used)),
+            Role::Graphics if may_render && used >= desktop::LARGE => self.occupants.push((process.pid, used)),
             Role::Compute | Role::Graphics => self.harmless = self.harmless + used,
             Role::MpsServer => {}
         }

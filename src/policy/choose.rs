@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::fit::Offer;
 use super::verdict::Placement;
 use crate::gpu::Snapshot;
+use crate::grant::Uuid;
 use crate::request::Request;
 use crate::units::Mib;
 
@@ -22,12 +23,13 @@ pub struct Candidate {
     pub is_gathered: bool,
 }
 
-/// Best first.
-pub fn rank(candidates: &mut [Candidate], request: &Request, snapshot: &Snapshot) {
-    candidates.sort_by_key(|candidate| {
+/// Best first. Equals keep the order of `allowed`.
+pub fn rank(candidates: &mut [Candidate], request: &Request, allowed: &[Uuid], snapshot: &Snapshot) {
+    candidates.sort_by_cached_key(|candidate| {
         let Offer { is_idle, available, .. } = candidate.offer;
-        let load = snapshot.gpus[candidate.gpu].load.unwrap_or(100);
-        (!is_own(candidate), fit(request, is_idle, available), load, candidate.gpu)
+        let gpu = &snapshot.gpus[candidate.gpu];
+        let given = allowed.iter().position(|uuid| *uuid == gpu.uuid);
+        (!is_own(candidate), fit(request, is_idle, available), gpu.load.unwrap_or(100), given)
     });
 }
 
@@ -97,9 +99,9 @@ fn best_connected(pool: &[usize], fixed: usize, count: usize, link: impl Fn(usiz
 /// In the order of the GPUs' indices.
 pub fn promise(chosen: &[Candidate], request: &Request, snapshot: &Snapshot) -> Vec<Placement> {
     // A job gets one figure for all its GPUs, so more on some of them would be of no use to it.
-    let everywhere: Option<Mib> = request.up_to.and_then(|most| {
-        chosen.iter().map(|c| c.offer.available.min(most.on(snapshot.gpus[c.gpu].memory.total))).min()
-    });
+    let everywhere: Option<Mib> = request
+        .up_to
+        .and_then(|most| chosen.iter().map(|c| c.offer.available.min(snapshot.gpus[c.gpu].amount(most))).min());
     let place = |&Candidate { gpu, offer, .. }: &Candidate| Placement {
         gpu,
         // A reservation holds all of a GPU that it does not share.

@@ -24,6 +24,6 @@ pub fn leaves_room(ancestors: &[&Claim], request: &Request, gpu: &Gpu) -> bool {
         shares.filter(|share| !ancestors.iter().any(|claim| Some(claim.id) == share.parent)).collect();
     let promised: Mib = outermost.iter().map(|share| share.mib).sum();
     let can_share = !request.wants_idle() && !outermost.iter().any(|share| share.whole);
-    let fits = request.min_free.is_some_and(|size| size.on(gpu.memory.total) <= gpu.capacity() - promised);
+    let fits = request.min_free.is_some_and(|size| gpu.least(size) <= gpu.capacity() - promised);
     outermost.is_empty() || (can_share && fits)
 }

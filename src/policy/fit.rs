@@ -1,5 +1,6 @@
 //! Whether one GPU meets one request now, and if not, what is in the way.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::card::{Card, CardClaim};
@@ -13,6 +14,8 @@ use crate::units::{Mib, Moment};
 const START_UP: Duration = Duration::from_secs(60);
 /// Unexplained memory from which a card is not idle.
 const IDLE_BELOW: Mib = Mib::GIB;
+/// Above this load, a graphics program that has a card to itself is at work.
+const RENDERING_LOAD: u32 = 50;
 /// The driver's own bookkeeping for contexts and keepers, which no process is listed with. It must
 /// not keep a job from memory that its parent or reservation was promised.
 const OVERHEAD: Mib = Mib(64);
@@ -46,7 +49,7 @@ pub struct Offer {
 }
 
 pub fn offer(card: &Card<'_>, requester: Requester<'_>, now: Moment) -> Result<Offer, Obstacle> {
-    let is_too_small = card.gpu.fault.is_none() && needed(card, requester.request) > card.gpu.memory.usable();
+    let is_too_small = card.gpu.fault.is_none() && *needed(card, requester.request).start() > card.gpu.memory.usable();
     let offer = offer_beside(card, requester, Mib::ZERO, now)
         .map_err(|it| if is_too_small { Obstacle::TooSmall } else { it })?;
     Ok(Offer { used_before: card.used_by(requester.processes), ..offer })
@@ -79,7 +82,8 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
         who @ Who::Waiter(_) => (Obstacle::Claimed(who), None),
         who => (Obstacle::Claimed(who), Some(card.commitment(t))),
     });
-    let by_strangers = strangers_presence(card, requester.processes).filter(|_| !is_nested);
+    let by_strangers = strangers_presence(card, requester.processes);
+    let by_strangers = by_strangers.or_else(|| presence_by_first_rules(card, requester.request)).filter(|_| !is_nested);
     let present = by_strangers.map(|(obstacle, amount)| (obstacle, Some(amount))).into_iter().chain(by_claims);
     let unidle = present.max_by_key(|&(_, amount)| amount).map(|(obstacle, _)| obstacle);
     if let Some(obstacle) = unidle.filter(|_| whole) {
@@ -88,7 +92,7 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
 
     let unspent = source.map_or(Mib::ZERO, |source| card.unspent(source));
     let room = card.room(unspent);
-    let needed = needed(card, requester.request);
+    let (least, needed) = needed(card, requester.request).into_inner();
     let is_bare = claims.is_empty() && card.gpu.listed().is_empty() && card.strangers <= CUDA_START;
     let available = match source {
         None if is_bare => {
@@ -101,7 +105,7 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
         _ if is_nested => unspent.min(room + OVERHEAD),
         _ => room.max(unspent.min(room + OVERHEAD)),
     } - used_before;
-    if available < needed {
+    if available < least {
         let claim = largest_rival.or(source.filter(|_| is_nested)).map(|t| (claims[t].who, card.commitment(t)));
         let do_strangers_matter = !is_nested || room < unspent;
         let stranger =
@@ -112,6 +116,8 @@ fn offer_beside(card: &Card<'_>, requester: Requester<'_>, used_before: Mib, now
         let largest = largest.filter(|&(_, amount)| amount >= unnamed || amount == Mib::ZERO).map(|(who, _)| who);
         return Err(Obstacle::Short { available, needed, largest });
     }
+
+    let needed = needed.min(available).min(if unspent >= least { unspent } else { needed });
 
     let reservation = source.filter(|_| !is_nested).map(|source| &claims[source]);
     // On an otherwise idle card, the only load is the reservation's own keep-warm kernel.
@@ -142,7 +148,8 @@ pub fn offer_again(card: &Card<'_>, earlier: usize, requester: Requester<'_>, no
     let CardClaim { promise, used_before, whole: was_whole, parent, .. } = card.claims()[earlier];
     let used_before = used_before.min(card.used_by(requester.processes));
     let promise = promise - used_before;
-    let (needed, whole) = (needed(card, requester.request), wants_whole(card, requester.request));
+    let (least, needed) = needed(card, requester.request).into_inner();
+    let (needed, whole) = (promise.clamp(least, needed), wants_whole(card, requester.request));
     let is_covered = card.gpu.fault.is_none() && needed <= promise && (was_whole || !whole);
     match offer_beside(&card.vacated(earlier), requester, used_before, now) {
         Ok(offer) if !is_covered || offer.available >= promise => Ok(offer),
@@ -153,8 +160,13 @@ pub fn offer_again(card: &Card<'_>, earlier: usize, requester: Requester<'_>, no
     }
 }
 
-fn needed(card: &Card<'_>, request: &Request) -> Mib {
-    request.min_free.map_or(Mib(1), |size| size.on(card.gpu.memory.total))
+/// From the least that will do to what is asked for.
+fn needed(card: &Card<'_>, request: &Request) -> RangeInclusive<Mib> {
+    match request.min_free {
+        None => Mib(1)..=Mib(1),
+        Some(size) if request.has_first_rules => size.on(card.gpu.memory.total)..=size.on(card.gpu.memory.total),
+        Some(size) => card.gpu.least(size)..=card.gpu.amount(size),
+    }
 }
 
 fn wants_whole(card: &Card<'_>, request: &Request) -> bool {
@@ -173,16 +185,31 @@ fn own_reservation(card: &Card<'_>, requester: Requester<'_>) -> Option<usize> {
 
 /// Of others than the `excused`, with the memory that they have.
 fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<(Obstacle, Mib)> {
-    let unexplained = card.unexplained();
+    let (unexplained, memory) = (card.unexplained(), card.gpu.memory);
+    // Under WSL2 a job is as unlisted as the desktop, so only its size gives it away.
+    let idle_below = if memory.is_used_by_system { Mib(memory.total.0 / 2) } else { IDLE_BELOW };
+    let is_renderers_load = card.may_be_rendering && card.attributed.iter().all(Option::is_none);
     match card.occupants.iter().find(|(pid, _)| !excused.contains(pid)) {
         Some(&(pid, used)) => Some((Obstacle::Busy(Who::Process(pid)), used)),
-        None if unexplained < IDLE_BELOW || card.gpu.memory.is_unified => None,
         // Where a job's processes cannot be seen, that memory may be the job's.
-        None => Some((Obstacle::Unexplained(unexplained), Mib::ZERO)),
+        None if unexplained >= idle_below && !memory.is_unified => {
+            Some((Obstacle::Unexplained(unexplained), Mib::ZERO))
+        }
+        None => {
+            let load =
+                card.gpu.load.filter(|&load| load > RENDERING_LOAD && is_renderers_load && card.occupants.is_empty());
+            load.map(|load| (Obstacle::Loaded { load, most: RENDERING_LOAD }, Mib::ZERO))
+        }
     }
 }
 
-/// No claim, no compute process, and little memory that nothing explains.
+/// What else keeps gpurun 0.1.1 from taking a card for idle. Nobody must wait for it to start there.
+fn presence_by_first_rules(card: &Card<'_>, request: &Request) -> Option<(Obstacle, Mib)> {
+    let is_present = card.desktop_computes || (card.unexplained() >= IDLE_BELOW && !card.gpu.memory.is_unified);
+    (request.has_first_rules && is_present).then(|| (Obstacle::Unexplained(card.strangers), Mib::ZERO))
+}
+
+/// No claim, no program at work, and little memory that nothing explains.
 pub fn is_idle(card: &Card<'_>) -> bool {
     card.takes_jobs() && card.claims().is_empty() && strangers_presence(card, &[]).is_none()
 }

@@ -1,5 +1,6 @@
 //! Which GPU, whose turn, and why not. Pure: no clock, file or driver.
 
+pub mod advice;
 pub mod card;
 mod choose;
 pub mod deference;
@@ -8,6 +9,7 @@ pub mod first;
 pub mod fit;
 mod input;
 mod limits;
+mod mig;
 pub mod never;
 pub mod order;
 mod plan;

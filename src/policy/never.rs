@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use crate::gpu::{Gpu, Snapshot};
+use super::mig;
+use crate::gpu::{Gpu, Snapshot, ids};
 use crate::grant::Uuid;
 use crate::ledger::Claim;
 use crate::request::{Quota, Request, Size};
@@ -29,6 +30,12 @@ pub enum Never {
     LoadUnknown {
         gpu: usize,
     },
+    /// CUDA would show the job too few of the GPUs at once.
+    Apart {
+        why: String,
+        together: usize,
+        needed: usize,
+    },
     /// `--exclusive` inside a job that shares its GPUs.
     ParentIsShared,
     OverQuota {
@@ -39,8 +46,14 @@ pub enum Never {
 
 /// The fewest and the most GPUs that a request takes. One that cannot be seen from here counts as healthy.
 pub fn bounds(request: &Request, allowed: &[Uuid], snapshot: &Snapshot) -> (usize, usize) {
-    let faulty = snapshot.gpus.iter().filter(|gpu| gpu.fault.is_some() && allowed.contains(&gpu.uuid)).count();
-    request.count.bounds(allowed.len().saturating_sub(faulty))
+    if !request.count.is_several() {
+        return (1, 1);
+    }
+    let mut able: Vec<&Gpu> = snapshot.gpus.iter().filter(|gpu| allowed.contains(&gpu.uuid)).collect();
+    let unseen = allowed.len().saturating_sub(able.len());
+    able.retain(|gpu| gpu.fault.is_none());
+    mig::keep_compatible(&mut able, |gpu| *gpu, request, snapshot);
+    request.count.bounds(able.len() + unseen)
 }
 
 pub fn check(
@@ -78,9 +91,16 @@ pub fn check(
     };
     if let Some(size) = request.min_free {
         let largest = able.iter().map(|(_, gpu)| capacity(gpu)).max().unwrap_or_default();
-        able.retain(|(_, gpu)| size.on(gpu.memory.total) <= capacity(gpu));
+        able.retain(|(_, gpu)| gpu.least(size) <= capacity(gpu));
         if able.len() < needed {
             return Err(Never::TooLarge { size, largest, fitting: able.len(), needed });
+        }
+    }
+    let mut together: Vec<&Gpu> = able.iter().map(|&(_, gpu)| gpu).collect();
+    if let Some(why) = ids::why_not_together(&together, snapshot) {
+        mig::keep_compatible(&mut together, |gpu| *gpu, request, snapshot);
+        if together.len() < needed {
+            return Err(Never::Apart { why, together: together.len().max(1), needed });
         }
     }
     let unknown: Vec<usize> =
@@ -89,7 +109,7 @@ pub fn check(
         return Err(Never::LoadUnknown { gpu: unknown[0] });
     }
     let ranks_on = |gpu: &Gpu| match request.min_free.filter(|_| !request.exclusive && !gpu.is_single_process) {
-        Some(size) => request.ranks_in(capacity(gpu), size.on(gpu.memory.total)),
+        Some(size) => request.ranks_in(capacity(gpu), gpu.amount(size)),
         None => 1,
     };
     let rooms = able.iter().filter(|(at, _)| !unknown.contains(at)).map(|(_, gpu)| ranks_on(gpu));

@@ -8,6 +8,7 @@ use super::choose::{self, Candidate};
 use super::fit::{self, Requester};
 use super::input::PolicyInput;
 use super::limits::{self, Planned};
+use super::mig;
 use super::never;
 use super::order::Contender;
 use super::sharing;
@@ -185,7 +186,12 @@ impl<'a> Planner<'a> {
             candidates.extend(found.map(|candidate| Candidate { is_gathered, ..candidate }));
             each.push((gpu, found.err()));
         }
-        choose::rank(&mut candidates, case.requester.request, self.input.snapshot);
+        let (request, snapshot) = (case.requester.request, self.input.snapshot);
+        choose::rank(&mut candidates, request, &case.contender.waiter.record.allowed, snapshot);
+        mig::keep_compatible(&mut candidates, |candidate| &snapshot.gpus[candidate.gpu], request, snapshot);
+        for (gpu, obstacle) in each.iter_mut().filter(|(_, obstacle)| obstacle.is_none()) {
+            *obstacle = candidates.iter().all(|candidate| candidate.gpu != *gpu).then_some(Obstacle::Apart);
+        }
         (candidates, Reason { each, needed: case.least, restraint: None })
     }
 
@@ -291,12 +297,14 @@ impl<'a> Planner<'a> {
                 within_reach.push((others().map(|claim| claim.granted).max().filter(|_| !is_ready), gpu, ranks));
             }
         }
+        // Closed GPUs get no newer overtakers, so this choice moves only to GPUs that will be free sooner.
+        within_reach.sort_unstable();
+        let snapshot = self.input.snapshot;
+        mig::keep_compatible(&mut within_reach, |&(_, gpu, _)| &snapshot.gpus[gpu], case.requester.request, snapshot);
         let mut missing = case.least.saturating_mul(case.requester.request.count.ranks());
         if within_reach.iter().map(|&(.., ranks)| ranks).sum::<usize>() < missing {
             return Vec::new();
         }
-        // Closed GPUs get no newer overtakers, so this choice moves only to GPUs that will be free sooner.
-        within_reach.sort_unstable();
         let mut closes = Vec::new();
         for (_, gpu, ranks) in within_reach {
             closes.extend((missing > 0).then_some(gpu));

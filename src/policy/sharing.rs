@@ -31,7 +31,7 @@ pub fn promise(ranked: &[Candidate], each: usize, request: &Request, snapshot: &
     taken.retain(|&(_, ranks)| ranks > 0);
     taken.sort_by_key(|(candidate, _)| candidate.gpu);
     let most_on = |&(candidate, ranks): &(&Candidate, usize)| {
-        let most = request.up_to.map_or(Mib::ZERO, |most| most.on(snapshot.gpus[candidate.gpu].memory.total));
+        let most = request.up_to.map_or(Mib::ZERO, |most| snapshot.gpus[candidate.gpu].amount(most));
         most.min(Mib(candidate.offer.available.0 / ranks as u64))
     };
     let everywhere = taken.iter().map(most_on).min().unwrap_or_default();

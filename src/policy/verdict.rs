@@ -37,6 +37,8 @@ pub enum Obstacle {
     Claimed(Who),
     Busy(Who),
     Unexplained(Mib),
+    /// CUDA would not show it beside the GPUs that qualify.
+    Apart,
     LoadUnknown,
     TooSmall,
     OutsideParent,
@@ -74,7 +76,7 @@ impl Obstacle {
             Self::Claimed(_) | Self::Busy(_) => (5, 0),
             Self::Unexplained(amount) => (6, amount.0),
             Self::LoadUnknown | Self::OutsideParent | Self::Fault => (7, 0),
-            Self::TooSmall | Self::OverQuota | Self::HeldBack => (8, 0),
+            Self::TooSmall | Self::Apart | Self::OverQuota | Self::HeldBack => (8, 0),
         }
     }
 

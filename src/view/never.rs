@@ -59,6 +59,10 @@ pub fn explain(never: &Never, snapshot: &Snapshot, bars: &[Option<String>], is_n
             snapshot.gpus[*gpu].label()
         ))
         .hint("leave out --max-util, and unset GPURUN_MAX_UTIL"),
+        Never::Apart { why, together, needed } => {
+            Error::failed(format!("{needed} GPUs are needed, but one job can have only {together}: {why}"))
+                .hint(format!("ask for --gpus {together}, or start a gpurun for each slice"))
+        }
         Never::ParentIsShared => Error::failed("--exclusive can never be met inside a job that shares its GPU")
             .hint("give --exclusive to the outer gpurun too"),
         Never::OverQuota { needed, quota } => {

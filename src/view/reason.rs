@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::names::Names;
+use crate::gpu::desktop;
 use crate::grant::Id;
 use crate::ledger::Waiter;
 use crate::ledger::format::ClaimKind;
@@ -117,7 +118,11 @@ impl Explainer<'_> {
                 format!("is kept for {}, ahead in the queue", self.who(who))
             }
             Obstacle::Starting(who) => format!("has no telling load until {} reaches CUDA", self.who(who)),
-            Obstacle::Loaded { load, most } => format!("is at {load}% load, above {most}%"),
+            Obstacle::Loaded { load, most } => {
+                let renderer = desktop::renderer(&self.input.snapshot.gpus[gpu], self.input.snapshot);
+                let cause = renderer.map(|it| format!("; {} draws on it", self.who(Who::Process(it.pid))));
+                format!("is at {load}% load, above {most}%{}", cause.unwrap_or_default())
+            }
             Obstacle::Short { available, needed, largest } => {
                 let whose = largest.map(|who| format!("; {} has most", self.who(who))).unwrap_or_default();
                 match available.to_string() == needed.to_string() {
@@ -130,6 +135,7 @@ impl Explainer<'_> {
             }
             Obstacle::Busy(who) => format!("is in use by {}", self.who(who)),
             Obstacle::Unexplained(amount) => format!("has {amount} in use by no visible process"),
+            Obstacle::Apart => "would not be shown by CUDA beside the job's other GPUs".to_owned(),
             Obstacle::LoadUnknown => "does not report its load".to_owned(),
             Obstacle::TooSmall => format!("is too small, with {}", self.input.snapshot.gpus[gpu].memory.usable()),
             Obstacle::OverQuota => "would be one more than the quota allows".to_owned(),

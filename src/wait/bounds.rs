@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::delay::{Attempt, Delay, Interruption};
 use super::enclosing::Enclosing;
+use super::look::FAR_SMALLER;
 use super::machine;
 use super::spec::ClaimSpec;
 use crate::error::{Error, Result};
@@ -13,10 +14,13 @@ use crate::keeper::probe;
 use crate::ledger::Claim;
 use crate::policy::enclosing;
 use crate::policy::never::{self, Never};
-use crate::request::{Ids, Quota, Request};
+use crate::request::{Count, Ids, Quota, Request};
 use crate::settings::Settings;
 use crate::units::Mib;
 use crate::view;
+
+/// A larger card is there for computing, whatever is beside it.
+const LARGEST_DISPLAY_CARD: Mib = Mib(12 * 1024);
 
 /// All that narrows the choice, other than an enclosing job.
 #[derive(Clone, Copy)]
@@ -26,9 +30,11 @@ pub struct Limits<'a> {
     pub settings: &'a Settings,
 }
 
+#[derive(Clone)]
 pub struct Bounds {
     /// Why each GPU is out of bounds, if it is.
     pub bars: Vec<Option<String>>,
+    /// In the order of `--only`.
     pub allowed: Vec<Uuid>,
     /// The claim that we draw on.
     pub parent: Option<Id>,
@@ -55,8 +61,39 @@ impl Bounds {
                 if may_pass { Delay::Passing(error).into() } else { error.into() }
             })?;
         }
+        if let Some(large) = bounds.without_small_cards(request, snapshot) {
+            let parent = parent.filter(|_| large.parent.is_some());
+            if never::check(request, limits.quota(parent), &large.allowed, parent, snapshot).is_ok() {
+                bounds = large;
+            }
+        }
         check_options(spec, &bounds.allowed, snapshot)?;
+        let gpu = |uuid: &Uuid| snapshot.gpus.iter().find(|gpu| gpu.uuid == *uuid);
+        bounds.allowed.sort_by_key(|uuid| gpu(uuid).and_then(|gpu| visible::preference(&spec.options.filter, gpu)));
         Ok(bounds)
+    }
+
+    /// A job that names no size was hardly meant for a display card, where it would die and make room for the next.
+    fn without_small_cards(&self, request: &Request, snapshot: &Snapshot) -> Option<Self> {
+        let is_for_all = match request.count {
+            Count::Between(_, most) => request.reserve && most >= self.allowed.len(),
+            Count::Ranks { each, .. } => each.is_none(),
+            Count::All => true,
+        };
+        let able = || snapshot.gpus.iter().filter(|gpu| gpu.fault.is_none() && self.allowed.contains(&gpu.uuid));
+        let limit = Mib(able().map(|gpu| gpu.memory.total.0).max()? / 4).min(LARGEST_DISPLAY_CARD);
+        let small: Vec<&Gpu> = able().filter(|gpu| gpu.slice.is_none() && gpu.memory.total <= limit).collect();
+        (request.min_free.is_none() && !is_for_all && !small.is_empty())
+            .then(|| self.narrowed(snapshot, FAR_SMALLER, |gpu| small.iter().any(|it| it.uuid == gpu.uuid)))
+    }
+
+    fn narrowed(&self, snapshot: &Snapshot, why: &str, is_barred: impl Fn(&Gpu) -> bool) -> Self {
+        let Self { mut bars, mut allowed, parent } = self.clone();
+        for (gpu, bar) in snapshot.gpus.iter().zip(&mut bars).filter(|(gpu, bar)| bar.is_none() && is_barred(gpu)) {
+            *bar = Some(why.to_owned());
+            allowed.retain(|uuid| *uuid != gpu.uuid);
+        }
+        Self { bars, allowed, parent }
     }
 
     /// Blames the machine's settings where the request could be met but for them.
@@ -87,7 +124,7 @@ impl Bounds {
             if let Some(replaced) = replaced.filter(|claim| claim.share_of(&gpu.uuid).is_some()) {
                 used = used.min(replaced.record.used_before_on(&gpu.uuid));
             }
-            if used == Mib::ZERO || size.on(gpu.memory.total) <= gpu.capacity() - used {
+            if used == Mib::ZERO || gpu.least(size) <= gpu.capacity() - used {
                 continue;
             }
             *bar = Some(format!("too small beside the {used} that the calling process has there"));
@@ -104,10 +141,8 @@ impl Bounds {
     /// Keeps a repeated pick on the GPUs that its process may be using, unless they can never be enough.
     pub fn stay_on(self, replaced: &Claim, request: &Request, claims: &[Claim], snapshot: &Snapshot) -> Self {
         let parent = claims.iter().find(|claim| Some(claim.id) == self.parent);
-        let narrowed = Self::barring(snapshot, parent, |gpu| {
-            let bar = snapshot.position(&gpu.uuid).and_then(|position| self.bars[position].clone());
-            bar.or_else(|| replaced.share_of(&gpu.uuid).is_none().then(|| "outside this process's claim".to_owned()))
-        });
+        let narrowed =
+            self.narrowed(snapshot, "outside this process's claim", |gpu| replaced.share_of(&gpu.uuid).is_none());
         let (_, most) = never::bounds(request, &self.allowed, snapshot);
         let is_enough =
             most <= narrowed.allowed.len() && never::check(request, None, &narrowed.allowed, parent, snapshot).is_ok();

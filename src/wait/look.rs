@@ -10,6 +10,9 @@ use crate::policy::{Decision, Plan, PolicyInput, Verdict};
 use crate::settings::Settings;
 use crate::units::Moment;
 
+/// One of a look's `bars`.
+pub const FAR_SMALLER: &str = "far smaller than the others, and not used without --min-free";
+
 pub struct Look {
     /// Whose look it is.
     pub us: Ticket,

@@ -3,13 +3,15 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::delay::Delay;
-use super::look::Look;
+use super::look::{FAR_SMALLER, Look};
 use super::spec::ClaimSpec;
 use crate::error::{Error, ErrorKind};
 use crate::ledger::Waiter;
 use crate::policy::order::Order;
-use crate::policy::{Decision, Restraint};
+use crate::policy::{Decision, Restraint, Verdict, advice};
 use crate::request::Verbosity;
 use crate::settings::Settings;
 use crate::sys::signals::Signals;
@@ -69,7 +71,8 @@ impl<'a> Progress<'a> {
             return;
         }
         let Some(verdict) = look.plan.verdict_for(look.us) else { return };
-        let message = Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict);
+        let mut message = Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict);
+        message.text.extend(advise(look, verdict));
         let place = || {
             if verdict.reason().restraint == Some(Restraint::After) {
                 return None;
@@ -117,4 +120,15 @@ impl<'a> Progress<'a> {
         };
         Error::new(ErrorKind::GaveUp, message).hint("`gpurun status` shows who has the GPUs and who waits")
     }
+}
+
+/// What `--min-free` would do for a launch that waits for idle GPUs.
+fn advise(look: &Look, verdict: &Verdict) -> Option<String> {
+    if let Some(size) = advice::size_to_share(&look.input(), &look.plan, verdict) {
+        return Some(format!("; with -m {}G or less it would start now", size.0 / 1024));
+    }
+    let small = look.bars.iter().positions(|bar| bar.as_deref() == Some(FAR_SMALLER)).next()?;
+    let small = &look.snapshot.gpus[small];
+    let advice = format!("; GPU {} has only {}, and is not used without -m", small.label(), small.memory.total);
+    verdict.reason().restraint.is_none().then_some(advice)
 }

@@ -112,7 +112,7 @@ int cuInit(unsigned flags) {
     if (flags || machine_attach(0)) return NO_DEVICE;
     if (machine->cuda_error || us) return machine->cuda_error;
     if (finds_mps_daemon()) __atomic_add_fetch(&machine->mps_clients, 1, __ATOMIC_SEQ_CST);
-    while (machine->mps_busy && finds_mps_daemon()) pause_us(1000);
+    while (machine->cuda_hang || (machine->mps_busy && finds_mps_daemon())) pause_us(1000);
     int is_warm = 0;
     for (int c = 0; c < machine->clients && !is_warm; c++) is_warm = client_pid(c) >= 0;
     driver_delay(is_warm ? 11000 : 120000);

@@ -63,13 +63,13 @@ static int *find_field(struct gpu *gpu, const char *field) {
         FIELD(gpu, recovery); FIELD(gpu, mode); FIELD(gpu, mig); FIELD(gpu, unlisted); FIELD(gpu, unified);
         FIELD(gpu, speed); FIELD(gpu, nvlink); FIELD(gpu, pcie); FIELD(gpu, contexts); FIELD(gpu, most_contexts);
         FIELD(gpu, sightings); FIELD(gpu, ooms); FIELD(gpu, kernels); FIELD(gpu, backward_frees); FIELD(gpu, most_held);
-        FIELD(gpu, instance); FIELD(gpu, minor); FIELD(gpu, node); FIELD(gpu, cached);
+        FIELD(gpu, instance); FIELD(gpu, minor); FIELD(gpu, node); FIELD(gpu, cached); FIELD(gpu, listed_mib);
     } else {
         FIELD(machine, driver); FIELD(machine, error); FIELD(machine, hang); FIELD(machine, slow_us);
         FIELD(machine, cuda_error); FIELD(machine, hold_back); FIELD(machine, instant); FIELD(machine, context_ms);
         FIELD(machine, mps); FIELD(machine, cgroup); FIELD(machine, inits); FIELD(machine, readings);
         FIELD(machine, cards); FIELD(machine, held_back); FIELD(machine, init_mib); FIELD(machine, strange_layout);
-        FIELD(machine, release); FIELD(machine, sandbox);
+        FIELD(machine, release); FIELD(machine, sandbox); FIELD(machine, cuda_hang);
         FIELD(machine, mps_cards); FIELD(machine, mps_busy); FIELD(machine, mps_clients);
     }
     die("no such field: ", field);
@@ -182,6 +182,7 @@ static void run_step(char *value) {
     else if (IS("wait")) for (char c = 0; c != '\n' && read(0, &c, 1) == 1;) {} /* for a line, or the end of input */
     else if (HAS("sleep")) pause_us(atol(value) * 1000);
     else if (IS("graphics")) role = GRAPHICS;
+    else if (IS("both-lists")) role = COMPUTE_AND_GRAPHICS;
     else if (IS("mps-client")) role = MPS_CLIENT;
     else if (HAS("listed-as")) listed_as = atoi(value);
     else if (HAS("name")) prctl(PR_SET_NAME, value);

@@ -7,7 +7,7 @@
 #define MAX_CLIENTS 2048
 #define MIB (1024ULL * 1024)
 
-enum role { COMPUTE, GRAPHICS, MPS_CLIENT };
+enum role { COMPUTE, GRAPHICS, MPS_CLIENT, COMPUTE_AND_GRAPHICS };
 
 /* A card or a MIG slice. Cards come first, in PCI order. Sizes are MiB. */
 struct gpu {
@@ -25,6 +25,7 @@ struct gpu {
     int node;      /* the NUMA node that its memory is, else -1 */
     int cached;    /* files that Linux keeps there: NVML shows them as used, and an allocation drops them */
     int unlisted;  /* no process lists */
+    int listed_mib; /* shown for each process instead of its use, which is never less than a context here */
     int unified;   /* no memory figures */
     int speed;     /* CUDA's default order is fastest first */
     int nvlink;    /* cards with the same number above 0 are linked */
@@ -53,6 +54,7 @@ struct machine {
     int hang;       /* NVML calls block while this is set */
     int slow_us;    /* added to each reading of memory */
     int cuda_error; /* what cuInit returns */
+    int cuda_hang;  /* cuInit blocks while this is set */
     int hold_back;  /* cuMemCreate blocks while this is set */
     int instant;    /* leave out the driver's delays */
     int context_ms; /* from a context's listing to its first allocation */

@@ -144,12 +144,14 @@ static int list(struct gpu *gpu, int role, unsigned *count, char *entries, size_
     *count = 0;
     for (int c = 0; c < machine->clients; c++) {
         struct client *client = &machine->client[c];
-        int pid = client->context[position(gpu)] && client->role == role ? client_pid(c) : -1;
+        int has_role = client->role == role || (client->role == COMPUTE_AND_GRAPHICS && role != MPS_CLIENT);
+        int pid = client->context[position(gpu)] && has_role ? client_pid(c) : -1;
         if (pid >= 0 && client->listed_as) pid = client->listed_as;
         if (pid >= 0 && machine->sandbox) pid = 1;
         if (pid <= 0 || (*count)++ >= room) continue;
         int used = machine->sandbox ? used_by_all(gpu) : client->used[position(gpu)];
         uint64_t bytes = (used > UNLISTED_OVERHEAD ? used - UNLISTED_OVERHEAD : 0) * MIB;
+        if (gpu->listed_mib) bytes = gpu->listed_mib * MIB;
         char *entry = memset(entries + (*count - 1) * entry_size, 0, entry_size);
         memcpy(entry, &pid, sizeof pid);
         memcpy(entry + 8, &bytes, sizeof bytes);

@@ -47,8 +47,8 @@ impl Daemon {
     }
 }
 
-pub fn is_server(nvml: &Nvml, pid: u32) -> bool {
-    match process::name(pid) {
+pub fn is_server(nvml: &Nvml, pid: u32, name: Option<&str>) -> bool {
+    match name {
         Some(name) => name == NAME,
         None => nvml.sys_process_name(pid, 256).is_ok_and(|path| path.ends_with("nvidia-cuda-mps-server")),
     }

@@ -14,9 +14,9 @@ use super::mps::{self, Daemon};
 use super::preload;
 use super::raw::{self, List};
 use crate::error::Error;
-use crate::gpu::{Fault, Gpu, Memory, Process, Role, Snapshot, major};
+use crate::gpu::{DesktopProgram, Fault, Gpu, Memory, Process, Role, Snapshot, desktop, major};
 use crate::grant::Uuid;
-use crate::sys::process::in_pid_namespace;
+use crate::sys::process::{self, in_pid_namespace};
 
 /// The first driver known to list a container's processes by their PIDs inside it.
 const LISTS_INNER_PIDS: u32 = 580;
@@ -126,27 +126,33 @@ impl Unit {
 
     /// Compute, MPS and graphics processes, each once. `None` where the driver will not say.
     pub fn processes(&self) -> Option<Vec<Process>> {
+        Some(self.listing()?.into_iter().map(|(process, _)| process).collect())
+    }
+
+    /// With each process, whether it is listed as graphics.
+    fn listing(&self) -> Option<Vec<(Process, bool)>> {
         let device = self.device.as_ref().ok()?;
         let lists = [
             (raw::processes(device, List::Compute).ok()?, Role::Compute),
             (raw::processes(device, List::MpsClients).unwrap_or_default(), Role::Compute),
             (raw::processes(device, List::Graphics).unwrap_or_default(), Role::Graphics),
         ];
-        let mut all: Vec<Process> = Vec::new();
+        let mut all: Vec<(Process, bool)> = Vec::new();
         for (listed, role) in lists {
             for (pid, used) in listed {
                 // There the figure is the whole sandbox's. A keeper knows a newcomer by memory that nothing explains.
                 let used = used.filter(|_| self.kernel != Kernel::Gvisor);
-                match all.iter_mut().find(|known| known.pid == pid) {
-                    Some(known) => known.used = known.used.max(used),
-                    None => all.push(Process { pid, used, role }),
+                let draws = role == Role::Graphics;
+                match all.iter_mut().find(|(known, _)| known.pid == pid) {
+                    Some(known) => (known.0.used, known.1) = (known.0.used.max(used), draws),
+                    None => all.push((Process { pid, used, role }, draws)),
                 }
             }
         }
         Some(all)
     }
 
-    fn read(&self, with_load: bool) -> Gpu {
+    fn read(&self, with_load: bool, survey: &mut Survey) -> Gpu {
         let mut gpu = Gpu {
             uuid: self.uuid.clone(),
             index: self.index,
@@ -158,32 +164,53 @@ impl Unit {
             processes: None,
             is_single_process: false,
         };
-        gpu.fault = self.fill_in(&mut gpu, with_load).err();
+        gpu.fault = self.fill_in(&mut gpu, with_load, survey).err();
         gpu
     }
 
-    fn fill_in(&self, gpu: &mut Gpu, with_load: bool) -> Result<(), Fault> {
+    fn fill_in(&self, gpu: &mut Gpu, with_load: bool, survey: &mut Survey) -> Result<(), Fault> {
         let device = self.device.as_ref().map_err(Fault::clone)?;
         // A process may allocate or free while it is being listed. The lower of the readings on
         // either side never shows memory as free that the list shows as taken.
         gpu.memory = self.memory()?;
-        gpu.processes = self.processes();
+        let listing = self.listing();
         gpu.memory.free = gpu.memory.free.min(self.memory()?.free);
-        for process in gpu.processes.iter_mut().flatten().filter(|process| mps::is_server(self.nvml, process.pid)) {
-            process.role = Role::MpsServer;
-        }
-        if with_load {
+        let mode = device.compute_mode().unwrap_or(ComputeMode::Default);
+        let is_shared = mode == ComputeMode::Default;
+        let settle = |(process, draws)| survey.settle_role(self.nvml, process, draws, is_shared);
+        gpu.processes = listing.map(|listing| listing.into_iter().map(settle).collect());
+        if with_load || gpu.listed().iter().any(|process| desktop::may_render(process, &survey.desktop)) {
             gpu.load = device.utilization_rates().ok().map(|rates| rates.gpu);
         }
         if awaits_reset(device) {
             return Err(Fault::NeedsReset);
         }
-        match device.compute_mode() {
-            Ok(ComputeMode::Prohibited) => return Err(Fault::Prohibited),
-            Ok(ComputeMode::Default) | Err(_) => {}
-            Ok(_) => gpu.is_single_process = true,
+        if mode == ComputeMode::Prohibited {
+            return Err(Fault::Prohibited);
         }
+        gpu.is_single_process = !is_shared;
         Ok(())
+    }
+}
+
+/// What one snapshot has found out about the listed processes.
+struct Survey {
+    pids_are_ours: bool,
+    desktop: Vec<DesktopProgram>,
+}
+
+impl Survey {
+    /// On a GPU that is not `is_shared`, even a desktop's compute context keeps a job out.
+    fn settle_role(&mut self, nvml: &Nvml, mut process: Process, draws: bool, is_shared: bool) -> Process {
+        let (pid, name, computes) = (process.pid, process::name(process.pid), process.role == Role::Compute);
+        let own_name = name.as_deref().filter(|_| self.pids_are_ours);
+        if mps::is_server(nvml, pid, name.as_deref()) {
+            process.role = Role::MpsServer;
+        } else if (is_shared || !computes) && desktop::includes(&process, own_name, computes && draws) {
+            process.role = Role::Graphics;
+            self.desktop.push(DesktopProgram { pid, computes });
+        }
+        process
     }
 }
 
@@ -242,7 +269,8 @@ impl Driver {
     }
 
     pub fn snapshot(&mut self, extras: Extras, Surroundings { mps_daemon, needs_minors }: Surroundings) -> Snapshot {
-        let mut gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load)).collect();
+        let mut survey = Survey { pids_are_ours: self.pids_are_ours, desktop: Vec::new() };
+        let mut gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, &mut survey)).collect();
         let foreign_mps_server = mps_daemon.and_then(|daemon| mps::foreign_server(daemon, &gpus));
         gpus.iter_mut().for_each(|gpu| mps::settle_sharing(gpu, mps_daemon, foreign_mps_server));
         let minor = |unit: &Unit| unit.device.as_ref().ok()?.minor_number().ok();
@@ -250,6 +278,7 @@ impl Driver {
             self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();
         }
         Snapshot {
+            desktop: survey.desktop,
             has_mps: mps_daemon.is_some(),
             foreign_mps_server,
             minors: self.units.iter().filter(|_| needs_minors).map(minor).collect(),

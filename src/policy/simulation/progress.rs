@@ -52,7 +52,7 @@ fn no_card_is_ever_promised_more_than_it_has() {
                     let Job { kind, .. } = &running.job;
                     assert!(kind.allowed.contains(&gpu));
                     assert!(running.kind == ClaimKind::Gathering || running.placements.len() >= running.job.least());
-                    assert!(kind.request.min_free.is_none_or(|size| placement.mib >= size.on(world.sizes[gpu])));
+                    assert!(kind.request.min_free.is_none_or(|size| placement.mib >= world.least(size, gpu)));
                     assert!(
                         !kind.request.wants_idle()
                             || ((kind.request.reserve || jobs().count() <= 1) && world.strangers[gpu] == Mib::ZERO)

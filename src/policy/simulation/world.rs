@@ -225,11 +225,17 @@ impl World {
         within(None, &claims)
     }
 
+    /// A percentage may fall a little short.
+    pub fn least(&self, size: Size, gpu: usize) -> Mib {
+        let amount = size.on(self.sizes[gpu]);
+        amount - Mib(if matches!(size, Size::Millionths(_)) { (amount.0 / 32).min(64) } else { 0 })
+    }
+
     /// Whether `gpu` would meet the job's request if only the running jobs that `count` existed.
     pub fn fits(&self, job: &Job, gpu: usize, counts: &dyn Fn(&Running) -> bool) -> bool {
         let request = &job.kind.request;
         let taken = self.strangers[gpu].0 + self.promised(gpu, counts);
-        let needed = request.min_free.map_or(0, |size| size.on(self.sizes[gpu]).0);
+        let needed = request.min_free.map_or(0, |size| self.least(size, gpu).0);
         let is_unshared = self.claims_on(gpu).any(|(running, placement)| counts(running) && placement.whole);
         let may_share = !request.wants_idle() && request.max_util.is_none() && !is_unshared;
         job.kind.allowed.contains(&gpu) && (taken == 0 || may_share) && taken + needed <= self.sizes[gpu].0
