@@ -37,7 +37,7 @@ fn whoever_comes_first_creates_it_for_everyone_under_any_umask() {
     let mode = |name: &str| fs::metadata(host.path(name)).unwrap().mode() & 0o7777;
     assert_eq!(
         ["deep", "deep/er/ledger", "deep/er/ledger/queue", "deep/er/ledger/lock"].map(mode),
-        [0o755, 0o1777, 0o1777, 0o666]
+        [0o755, 0o1777, 0o1777, 0o1666]
     );
 }
 
@@ -168,7 +168,7 @@ fn a_launch_killed_at_any_of_its_writes_to_the_ledger_loses_nobodys_claim() {
     }
     let host = host();
     let _job = host.launch("-m 10G").until_running();
-    for calls in ["flock", "?rename,?renameat,?renameat2", "pwrite64", "execve"] {
+    for calls in ["write", "?rename,?renameat,?renameat2", "pwrite64", "execve"] {
         let killed =
             host.run(&format!("exec strace -o /dev/null -e inject={calls}:signal=KILL gpurun -m 10G /bin/echo ran"));
         assert_eq!((killed.code, killed.stdout.as_str()), (-9, ""), "{calls}");
@@ -283,4 +283,68 @@ fn other_peoples_labels_are_escaped_and_bounded_wherever_they_are_shown() {
     let shown = outcome.stdout + &outcome.stderr;
     assert!(shown.contains(r"\u{1b}]0;x") && shown.contains(r"a\u{1b}[2Jb"), "{shown}");
     assert!(!shown.contains(['\x1b', '\x07']) && shown.lines().all(|line| line.len() < 300), "{shown}");
+}
+
+/// A command prefix for a container with a boot id of its own, as LXC makes them.
+fn lxc(host: &Host) -> &'static str {
+    host.script("lxc", "#!/bin/sh\necho other >id; mount --bind id /proc/sys/kernel/random/boot_id && \"$@\"");
+    "unshare --pid --fork --kill-child --mount-proc ./lxc"
+}
+
+#[test]
+fn containers_with_boot_ids_of_their_own_share_claims_and_the_queue() {
+    if !can_unshare() {
+        return skip("root, for a container");
+    }
+    let host = host();
+    let inside = lxc(&host);
+    let _jobs =
+        [inside, ""].map(|it| host.start(&format!("{it} gpurun -m 6G gpusim job say=running wait")).until_running());
+    host.run(&format!("{inside} gpurun pick -m 4G --for 1h")).succeeds();
+    assert_eq!(host.available(), [24096 - 16384]);
+    host.run(&format!("{inside} gpurun --no-wait -m 8G true")).fails(124, "7.5 GiB of 8 GiB");
+    let _settling = host.start(&format!("{inside} gpurun -m 7G --stable-for 1h true")).until_queued();
+    host.run("gpurun --no-wait -m 1G true").fails(124, "544 MiB of 1 GiB available; your true");
+}
+
+#[test]
+fn a_pick_from_before_a_reboot_is_dead() {
+    let host = host();
+    host.run(
+        "gpurun pick --for 1h; sed -i 's/\"boot\":\"/&earlier/' ledger/claim-*; touch -d 2001-01-01 ledger/claim-*",
+    )
+    .succeeds();
+    assert_eq!((host.available(), host.claim_files().len()), (vec![24096], 0));
+}
+
+#[test]
+fn claims_keep_their_length_across_time_namespaces() {
+    let (host, ahead) = (host(), "unshare --time --boottime 864000 --fork --kill-child");
+    if host.run(&format!("{ahead} true")).code != 0 {
+        return skip("root, for a time namespace");
+    }
+    let _job = host.launch("-m 2G").until_running();
+    let _hold = host.start_as(0, "gpurun hold -m 4G --for 1h").until_says("holding");
+    host.run(&format!("gpurun pick -m 8G --for 1h && {ahead} gpurun pick -m 1G --for 1h")).succeeds();
+    for prefix in ["", ahead] {
+        let status: Value = serde_json::from_str(&host.run(&format!("{prefix} gpurun status --json")).stdout).unwrap();
+        let claims = status["claims"].as_array().unwrap();
+        let ends = claims.iter().filter_map(|claim| claim["ends_in_s"].as_f64());
+        assert_eq!((claims.len(), ends.filter(|end| (3000.0..=3600.0).contains(end)).count()), (4, 3), "{status}");
+    }
+    // A look that took the job for ended would wait for its keeper to decide.
+    let calls = host.run(&format!("{ahead} strace -e trace=sched_yield gpurun status")).stderr;
+    assert!(!calls.contains("sched_yield("), "{calls}");
+}
+
+#[test]
+fn systemd_tmpfiles_spares_the_records_even_of_a_job_that_has_closed_them() {
+    let host = host();
+    if !is_root() || host.run("systemd-tmpfiles --version").code != 0 {
+        return skip("root and systemd-tmpfiles");
+    }
+    let _job = edited_claim(&host, |_| {});
+    host.run("gpurun pick -m 4G --for 60d; touch ledger/other").succeeds();
+    host.run("echo \"d $PWD/ledger - - - 0\" | systemd-tmpfiles --clean -").succeeds();
+    assert_eq!((host.path("ledger/other").exists(), host.available()), (false, vec![24096 - 14336]));
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::time::Duration;
 
+use super::clock;
 use super::folder::{Entry, Folder};
 use super::format::{ClaimKind, ClaimRecord, Label, Share, claim_file, claim_id};
 use super::keeper_locks::{self, AWAITS_PROCESSES, KeeperState, PROOF_OF_LIFE, UNDECIDED};
@@ -109,15 +110,20 @@ pub fn await_decisions(folder: &Folder, claims: &mut Vec<Claim>, patience: Momen
 fn life(id: Id, entry: &Entry) -> Life {
     let locker = lock::writer(&*entry.file, PROOF_OF_LIFE);
     let over = if locker.is_some() { Life::Dormant } else { Life::Dead };
-    let Some(record) = entry.record::<ClaimRecord>() else { return over };
-    if record.boot != boot_id() || record.until.is_some_and(Moment::has_passed) {
+    let Some(record) = entry.record().map(clock::localised) else { return over };
+    // Another boot id may be another container's, since no lock outlasts a boot.
+    let has_our_boot_id = record.boot == boot_id();
+    let holder_here = record.holder.filter(Identity::is_in_our_namespace);
+    let is_of_this_boot =
+        has_our_boot_id || locker.is_some() || (holder_here.is_none() && entry.was_written_since_boot());
+    if !is_of_this_boot || record.until.is_some_and(Moment::has_passed) {
         return over;
     }
     if record.kind == ClaimKind::Gathering && !entry.was_touched_lately() {
         // A resumed waiter publishes its claim anew, under the same name.
         return over;
     }
-    let is_holder_alive = record.holder.filter(Identity::is_in_our_namespace).map(|holder| holder.is_alive());
+    let is_holder_alive = holder_here.filter(|_| has_our_boot_id).map(|holder| holder.is_alive());
     let is_undecided = is_holder_alive == Some(false) && lock::writer(&*entry.file, UNDECIDED).is_some();
     let locker = match is_holder_alive {
         // Read again, since the keeper may have decided just now.
@@ -126,6 +132,8 @@ fn life(id: Id, entry: &Entry) -> Life {
         None => lock::writer(&*entry.file, FIRST_BYTE).or(locker),
         Some(true) => locker,
     };
+    // From another time namespace, a living holder seems to have started at another time.
+    let is_undecided = is_undecided && locker.and_then(|locker| locker.pid) != record.holder.map(|holder| holder.pid);
     let pid = match (record.holder, locker) {
         (Some(holder), _) if is_holder_alive == Some(true) => Some(holder.pid),
         (Some(_), Some(locker)) => locker.pid,

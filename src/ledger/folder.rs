@@ -18,6 +18,7 @@ use super::locked;
 use crate::error::{Error, Result};
 use crate::sys::user::{self, local_uid, our_uid};
 use crate::timing::SUSPENDED_AFTER;
+use crate::units::Moment;
 
 /// A larger file is no record.
 const LARGEST_RECORD: u64 = 64 * 1024;
@@ -26,6 +27,9 @@ const MOST_ENTRIES: usize = 100_000;
 
 /// Never follows a link, and never waits for a FIFO's other end.
 pub const CAREFULLY: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
+
+/// systemd-tmpfiles deletes old files that are not sticky, and a job may run for weeks.
+pub const SPARED_BY_TMPFILES: Mode = Mode::S_ISVTX;
 
 /// Runs `create` with no umask, so that nothing exists even briefly with a mode that locks others out.
 pub fn unmasked<T>(create: impl FnOnce() -> T) -> T {
@@ -201,6 +205,12 @@ impl Entry {
 
     pub fn was_touched_lately(&self) -> bool {
         is_recent(self.meta.mtime(), self.meta.mtime_nsec())
+    }
+
+    /// By the date, for a record whose boot id is not ours. LXC gives each container its own.
+    pub fn was_written_since_boot(&self) -> bool {
+        let age = self.meta.modified().ok().and_then(|written| written.elapsed().ok());
+        age.is_some_and(|age| age < Moment::now() - Moment(0))
     }
 
     pub fn record<T: DeserializeOwned>(&self) -> Option<T> {

@@ -79,6 +79,9 @@ pub struct ClaimRecord {
     pub holder: Option<Identity>,
     /// The claim ends at this time.
     pub until: Option<Moment>,
+    /// Beside `until`: by how many nanoseconds its writer's time namespace is ahead of the machine's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_offset: Option<i64>,
     pub gpus: Vec<Share>,
     pub kind: ClaimKind,
     pub label: Label,
@@ -178,6 +181,7 @@ impl WaiterRecord {
     pub(super) fn after_reading(mut self) -> Self {
         // A later format may ask for things that this version would misjudge.
         self.request = self.ruled_request.take().or(self.request).filter(|_| self.format <= FORMAT);
+        self.request.iter_mut().for_each(|request| request.has_first_rules = self.delay_ms.is_none());
         self
     }
 }

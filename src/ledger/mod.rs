@@ -3,6 +3,7 @@
 //! Anyone may read at any time. Only adding a claim takes the lock.
 
 mod claims;
+pub mod clock;
 mod folder;
 pub mod format;
 pub mod keeper_locks;
@@ -24,7 +25,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::AccessFlags;
 
 pub use self::claims::Claim;
-use self::folder::{CAREFULLY, Folder, leads_to, unmasked, unusable};
+use self::folder::{CAREFULLY, Folder, SPARED_BY_TMPFILES, leads_to, unmasked, unusable};
 use self::format::{ClaimKind, ClaimRecord, Ticket, Turn, claim_file};
 use self::keeper_locks::{KeeperLocks, KeeperReport};
 pub use self::owned::OwnedRecord;
@@ -192,7 +193,12 @@ impl Ledger {
     pub fn lock(&self, signals: &Signals, until: Moment) -> Result<Locking<'_>> {
         let path = self.top.path.join("lock");
         let open = |flags: OFlag| {
-            openat(&self.top, "lock", CAREFULLY | OFlag::O_RDWR | flags, Mode::from_bits_truncate(0o666))
+            openat(
+                &self.top,
+                "lock",
+                CAREFULLY | OFlag::O_RDWR | flags,
+                Mode::from_bits_truncate(0o666) | SPARED_BY_TMPFILES,
+            )
         };
         // With fs.protected_regular, O_CREAT is refused on another user's file, so it comes second.
         let opened = match open(OFlag::empty()) {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use nix::sys::stat::{Mode, futimens};
 use nix::sys::time::TimeSpec;
 use serde::Serialize;
 
-use super::folder::{CAREFULLY, Folder, leads_to, unmasked};
+use super::folder::{CAREFULLY, Folder, SPARED_BY_TMPFILES, leads_to, unmasked};
 use super::locked;
 use crate::error::Result;
 use crate::grant::Id;
@@ -53,12 +53,9 @@ impl OwnedRecord {
         let draft = format!("{DRAFT}{}", Id::random());
         let write = || -> nix::Result<File> {
             let flags = CAREFULLY | OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
-            let mut file =
-                move_high(unmasked(|| openat(drafts, draft.as_str(), flags, Mode::from_bits_truncate(0o644)))?);
+            let mode = Mode::from_bits_truncate(0o644) | SPARED_BY_TMPFILES;
+            let mut file = move_high(unmasked(|| openat(drafts, draft.as_str(), flags, mode))?);
             lock::try_lock(&file, FIRST_BYTE)?.then_some(()).ok_or(Errno::ENOENT)?;
-            // Asks systemd-tmpfiles not to age the record of a job that runs for weeks.
-            // SAFETY: the descriptor is open, and the call takes nothing else but flags.
-            unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_SH | libc::LOCK_NB) };
             let mut content = serde_json::to_vec(record).map_err(|_| Errno::EINVAL)?;
             content.push(b'\n');
             file.write_all(&content).map_err(|cause| Errno::from_raw(cause.raw_os_error().unwrap_or(libc::EIO)))?;

@@ -7,7 +7,6 @@ use super::format::{PassedOver, Ticket, WaiterRecord};
 use crate::error::Result;
 use crate::grant::Id;
 use crate::sys::lock::{self, FIRST_BYTE, Holder};
-use crate::sys::process::boot_id;
 use crate::timing::PASSED_OVER_FOR;
 use crate::units::Moment;
 
@@ -62,10 +61,9 @@ pub fn waiter(queue: &Folder, ticket: Ticket) -> Result<Option<Waiter>> {
     Ok(living(ticket, &entry, locker))
 }
 
+/// No lock outlasts a boot, so the record's boot id says nothing more.
 fn living(ticket: Ticket, entry: &Entry, locker: Holder) -> Option<Waiter> {
-    let record = entry
-        .record::<WaiterRecord>()
-        .filter(|record| entry.may_be_owned_by(ticket.user) && record.boot == boot_id())?;
+    let record = entry.record::<WaiterRecord>().filter(|_| entry.may_be_owned_by(ticket.user))?;
     Some(Waiter { ticket, pid: locker.pid, record: record.after_reading(), is_suspended: !entry.was_touched_lately() })
 }
 

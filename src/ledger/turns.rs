@@ -23,8 +23,11 @@ fn file(user: u32) -> String {
 
 pub fn read(folder: &Folder, user: u32) -> Vec<Turn> {
     let entry = folder.entry(&file(user)).ok().flatten().filter(|entry| entry.may_be_owned_by(user));
-    let record = entry.and_then(|entry| entry.record::<TurnsRecord>());
-    record.filter(|record| record.boot == boot_id()).map_or_else(Vec::new, |record| record.turns)
+    let record = entry.and_then(|entry| {
+        entry.record::<TurnsRecord>().filter(|record| record.boot == boot_id() || entry.was_written_since_boot())
+    });
+    // One from a clock that is ahead of ours would send its user back for as long as it is ahead.
+    record.into_iter().flat_map(|record| record.turns).filter(|turn| turn.granted.has_passed()).collect()
 }
 
 /// Call with the ledger locked. A failure costs other users one turn at worst, and is not reported.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::look::Look;
 use super::spec::ClaimSpec;
 use crate::gpu::slurm;
-use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, ClaimRecord, FORMAT, Label, Share};
+use crate::ledger::{Claim, clock};
 use crate::policy::Placement;
 use crate::request::HoldMode;
 use crate::sys::process::{Identity, boot_id};
@@ -27,6 +27,7 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
         boot: boot_id().to_owned(),
         holder: if is_final { spec.holder } else { Some(Identity::of(std::process::id())) },
         until: spec.span.filter(|_| is_final).map(|span| (granted + span).min(spec.latest_end)),
+        clock_offset: spec.span.filter(|_| is_final).map(|_| clock::offset()),
         shared_outside: gpus.iter().filter(|it| is_shared_outside(it, look)).map(|it| it.uuid.clone()).collect(),
         gpus,
         kind,
