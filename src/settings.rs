@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use toml::de::{DeTable, DeValue};
 
@@ -22,6 +22,8 @@ const LARGEST: u64 = 64 * 1024;
 /// The file is checked no more often than this, and a change counts once two checks in a row have seen it. So
 /// a file that is being written is not read, and a waiter has a change within two heartbeats.
 const RECHECK: Duration = Duration::from_millis(500);
+/// For this long after a change, an administrator may be about to reset an excluded GPU.
+const RESET_WINDOW: Duration = Duration::from_secs(120);
 /// The kernel keeps this many bytes of a process's name.
 const PROCESS_NAME: usize = 15;
 
@@ -29,6 +31,7 @@ const PROCESS_NAME: usize = 15;
 pub struct Settings {
     /// `None` where there is no file.
     pub path: Option<PathBuf>,
+    pub modified: Option<SystemTime>,
     pub exclude: Vec<Selector>,
     pub quota: Option<u32>,
     pub max_time: Option<Duration>,
@@ -68,6 +71,13 @@ pub fn read() -> Result<Settings> {
     Ok(reading.settings.clone())
 }
 
+/// Whether the settings, as they were last read, exclude a GPU and have just been saved or touched.
+pub fn expects_reset() -> bool {
+    let known = READING.lock().unwrap_or_else(PoisonError::into_inner);
+    let modified = known.as_ref().filter(|it| !it.settings.exclude.is_empty()).and_then(|it| it.settings.modified);
+    modified.and_then(|modified| modified.elapsed().ok()).is_some_and(|age| age < RESET_WINDOW)
+}
+
 impl Reading {
     fn first() -> Result<Self> {
         let named = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
@@ -104,11 +114,11 @@ fn shown(path: &Path) -> String {
 
 fn load(path: &Path) -> Result<(Settings, Stamp)> {
     let mut bytes = Vec::new();
-    let mut read = || -> io::Result<Stamp> {
+    let mut read = || -> io::Result<Metadata> {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
         let before = file.metadata()?;
         file.take(LARGEST + 1).read_to_end(&mut bytes)?;
-        Ok(stamp(&before))
+        Ok(before)
     };
     let is_default = path == Path::new(DEFAULT_PATH);
     let unreadable = |why: &str| {
@@ -119,7 +129,7 @@ fn load(path: &Path) -> Result<(Settings, Stamp)> {
         Err(cause) if is_default && cause.kind() == io::ErrorKind::NotFound => Ok((Settings::default(), None)),
         Err(cause) => Err(unreadable(nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(libc::EIO)).desc())),
         Ok(_) if bytes.len() as u64 > LARGEST => Err(unreadable("it is larger than 64 KiB")),
-        Ok(stamp) => Ok((parse(&decode(&bytes), path)?, stamp)),
+        Ok(file) => Ok((Settings { modified: file.modified().ok(), ..parse(&decode(&bytes), path)? }, stamp(&file))),
     }
 }
 

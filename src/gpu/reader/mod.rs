@@ -4,7 +4,8 @@
 //! each costs 15 MiB and the driver starts only about 200 a second.
 //!
 //! An administrator cannot reset a GPU while any process has NVML open, and only a process's exit is
-//! sure to close it. So while a GPU awaits a reset, each snapshot has a reader of its own.
+//! sure to close it. So while a GPU awaits a reset or has just been excluded, each snapshot has a
+//! reader of its own.
 
 mod pace;
 mod protocol;
@@ -24,6 +25,7 @@ use super::nvidia::mps::Daemon;
 use super::nvidia::nvml::{DriverFailure, Extras, Surroundings};
 use super::{Snapshot, slurm};
 use crate::error::{Error, Result};
+use crate::settings;
 use crate::sys::channel::{Channel, Ending, Reply};
 use crate::sys::helper::{self, Helper};
 use crate::sys::service;
@@ -53,6 +55,13 @@ enum Link {
     },
 }
 
+impl Link {
+    fn closed() -> Option<Self> {
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).ok()?;
+        Some(Self::Closed { ordered: Cell::default(), timer })
+    }
+}
+
 pub struct Reader {
     link: Link,
 }
@@ -79,6 +88,9 @@ impl Reader {
 
     /// Joins the shared reader of this name, or starts it. `None` where neither can be done.
     pub fn shared(name: &str) -> Option<Self> {
+        if settings::expects_reset() {
+            return Link::closed().map(|link| Self { link });
+        }
         let link = match service::connect(name) {
             Some(channel) => Link::Joined(channel),
             None if helper::orphans_return_to_us() => return None,
@@ -99,6 +111,9 @@ impl Reader {
 
     /// Waits for NVML to start. Only for a reader that has not been asked anything yet.
     pub fn ready(&mut self, signals: &Signals, until: Moment) -> Result<Answer<()>> {
+        if matches!(self.link, Link::Closed { .. }) {
+            return Ok(Answer::Got(()));
+        }
         self.expect(signals, until, |reply| matches!(reply, ReaderReply::Ready).then_some(()))
     }
 
@@ -121,10 +136,13 @@ impl Reader {
             ReaderReply::Snapshot(snapshot, taken) => Some((snapshot, taken)),
             _ => None,
         })?;
-        if matches!(&answer, Answer::Got((snapshot, _)) if snapshot.awaits_reset())
-            && let Ok(timer) = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)
+        // A launch that need not wait has a use for its reader.
+        let makes_way = !matches!(self.link, Link::Reusable(_)) && settings::expects_reset();
+        if matches!(&answer, Answer::Got((snapshot, _)) if makes_way || snapshot.awaits_reset())
+            && let Some(closed) = Link::closed()
         {
-            self.link = Link::Closed { ordered: Cell::default(), timer };
+            self.send(&ReaderRequest::Quit);
+            self.link = closed;
         }
         Ok(answer)
     }

@@ -22,7 +22,7 @@ pub enum ReaderRequest {
         surroundings: Surroundings,
     },
     Watch(Vec<Watch>),
-    /// NVML has failed, and may work again only in a new process.
+    /// NVML has failed and may work again only in a new process, or is in the way of a reset.
     Quit,
     /// Leave this process and its driver to the successor that it was started with.
     HandOver,
