@@ -206,7 +206,7 @@ fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<(Obstacle, Mib
 /// What else keeps gpurun 0.1.1 from taking a card for idle. Nobody must wait for it to start there.
 fn presence_by_first_rules(card: &Card<'_>, request: &Request) -> Option<(Obstacle, Mib)> {
     let is_present = card.desktop_computes || (card.unexplained() >= IDLE_BELOW && !card.gpu.memory.is_unified);
-    (request.has_first_rules && is_present).then(|| (Obstacle::Unexplained(card.strangers), Mib::ZERO))
+    (request.has_first_rules && is_present).then_some((Obstacle::Unexplained(card.strangers), Mib::ZERO))
 }
 
 /// No claim, no program at work, and little memory that nothing explains.
