@@ -248,6 +248,20 @@ fn under_mps_it_is_shared_and_the_server_is_no_occupant() {
 }
 
 #[test]
+fn a_keeper_is_no_client_of_mps_unless_its_context_needs_the_server() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.sim("set 0 mode=3");
+    host.sim("set mps=1");
+    start_mps_daemon(&host);
+    let _server = host.stranger(0, "name=nvidia-cuda-mps-server context");
+    let _hold = host.start("gpurun hold -m 4G").until_says("holding");
+    host.sim("set mps_clients=0");
+    let _job = host.launch("--hold --stable-for 1h").until_queued();
+    // The one is the question of which GPUs the daemon serves.
+    assert_eq!(host.get("mps_clients"), 1);
+}
+
+#[test]
 fn an_mps_daemon_counts_before_its_server_has_started() {
     let host = Host::with_gpus(["24G"]).instant();
     host.sim("set 0 mode=3");

@@ -34,13 +34,13 @@ fn it_waits_for_its_share_then_is_listed_with_it_until_ctrl_c() {
     let stranger = host.stranger(0, "use=20G");
     let hold = host.start("--default-signal gpurun hold --only 0 -m 50% --for 24h").until_queued();
     stranger.finish();
-    let hold = hold.until_says("holding GPU 0 (Simulated GPU), 12 GiB, for 1d");
-    host.until_free(0, |free| free == ALL - 12288 - 8);
+    let hold = hold.until_says("holding GPU 0 (Simulated GPU), 11.7 GiB, for 1d");
+    host.until_free(0, |free| free == ALL - 12048 - 8);
     let status = host.status();
     let listed = &status["gpus"][0]["processes"][0];
-    assert_eq!((listed["name"].as_str(), listed["used_mib"].as_u64()), (Some("gpurun-keeper"), Some(12288)));
-    assert_eq!(status["gpus"][0]["available_mib"], ALL - 12288 - 8);
-    host.run("gpurun status").prints("holds 12 GiB, ends in 23h59m");
+    assert_eq!((listed["name"].as_str(), listed["used_mib"].as_u64()), (Some("gpurun-keeper"), Some(12048)));
+    assert_eq!(status["gpus"][0]["available_mib"], ALL - 12048 - 8);
+    host.run("gpurun status").prints("holds 11.7 GiB, ends in 23h59m");
     hold.signal(Signal::SIGINT);
     assert_eq!(hold.finish().code, -(Signal::SIGINT as i32));
     assert!(host.claim_files().is_empty());

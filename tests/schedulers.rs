@@ -95,3 +95,16 @@ fn a_list_that_is_from_no_job_or_names_no_gpu_here_is_no_limit() {
         assert_eq!(host.chosen_under(variables, "-n all"), Some(vec![0, 1, 2, 3]), "{variables}");
     }
 }
+
+#[test]
+fn slurm_jobs_on_shards_that_name_no_size_get_their_share_of_the_card() {
+    let host = node();
+    host.script("scontrol", "#!/bin/sh\necho NodeName=n2 'Gres=gpu:a10:4(S:0-1),shard:a10:16(S:0-1)'");
+    let job = |shards| format!("PATH=$PWD:$PATH {} SLURM_SHARDS_ON_NODE={shards}", slurm_job(&host, "", "1"));
+    let promise = |shards, options| format!("{} gpurun --no-wait {options} printenv GPURUN_MEMORY_MIB", job(shards));
+    host.run(&promise(4, "")).prints("24096\n");
+    host.run(&promise(1, "-x")).prints("24096\n");
+    let _neighbour = host.start(&format!("{} gpurun gpusim job use=17G say=running wait", job(3))).until_running();
+    host.run(&promise(1, "")).prints("6016\n");
+    host.run(&promise(1, "-m 2G")).prints("2048\n");
+}

@@ -32,6 +32,15 @@ fn status_offers_no_excluded_gpu_and_takes_one_with_an_ignored_program_for_idle(
 }
 
 #[test]
+fn a_large_graphics_program_can_be_ignored_too() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let _viewer = host.stranger(0, "graphics name=viewer use=5G");
+    assert_eq!(host.chosen(""), None);
+    set(&host, "ignore = \"viewer\"");
+    assert_eq!(host.chosen(""), Some(vec![0]));
+}
+
+#[test]
 fn a_running_job_keeps_its_steps_on_a_gpu_that_is_excluded_later() {
     let host = Host::with_gpus(["24G"; 2]).instant();
     let job = host.start("gpurun -n 2 sh -c 'echo running; read _; gpurun -n 2 true'").until_running();

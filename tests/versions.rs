@@ -113,3 +113,11 @@ fn the_released_version_does_not_keep_a_display_card_for_a_waiter_that_passes_it
     let _waiter = host.launch_as(ALICE, "").until_queued();
     host.start_as(BOB, "released --no-wait --only 0 true").finish().succeeds();
 }
+
+#[test]
+fn the_released_version_does_not_wait_for_a_waiter_that_a_renderer_keeps_out() {
+    let Some(host) = host(["24G"]) else { return skip(&format!("root and {RELEASED}")) };
+    let _renderer = host.stranger(0, "graphics use=9G");
+    let _waiter = host.launch_as(ALICE, "").until_queued();
+    host.start_as(BOB, "released --no-wait -m 4G true").finish().succeeds();
+}

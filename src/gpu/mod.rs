@@ -171,6 +171,8 @@ pub struct Snapshot {
     pub desktop: Vec<DesktopProgram>,
     /// A job started from here would find an MPS daemon.
     pub has_mps: bool,
+    /// A GPU is in exclusive-process mode, where a context can join others only through that daemon.
+    pub needs_mps: bool,
     /// That daemon's server, while it works for another user. A new client would wait, and hold up that user's.
     pub foreign_mps_server: Option<u32>,
     /// For each of `gpus`, the *N* of its `/dev/nvidiaN`. Empty outside a SLURM allocation.

@@ -8,6 +8,7 @@ use super::description::JobDescription;
 use super::protocol::{GuardOrder, HoldPurpose, HoldTarget, KeeperReply, KeeperRequest, TITLE};
 use super::server;
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::nvidia::mps;
 use crate::grant::{Id, Uuid};
 use crate::sys::channel::{Ending, Reply};
 use crate::sys::helper::Helper;
@@ -26,6 +27,15 @@ pub struct KeeperHandle {
 
 impl KeeperHandle {
     pub fn start(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
+        let serve = |channel| {
+            mps::bypass();
+            server::serve(channel, gpus, ledger)
+        };
+        Ok(Self { helper: Helper::start_orphan(TITLE, serve)?, devices: None })
+    }
+
+    /// As a client of the MPS daemon, if there is one.
+    pub fn start_under_mps(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
         Ok(Self { helper: Helper::start_orphan(TITLE, |channel| server::serve(channel, gpus, ledger))?, devices: None })
     }
 

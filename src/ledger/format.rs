@@ -163,6 +163,9 @@ pub struct WaiterRecord {
     /// Its user's reservations that are for jobs of another name. Only the waiter knows.
     #[serde(skip)]
     pub not_for_it: Vec<Id>,
+    /// 0.1.1 would see GPUs for it that it does not take. Only the waiter knows.
+    #[serde(skip)]
+    pub is_misjudged: bool,
 }
 
 impl WaiterRecord {
@@ -172,7 +175,8 @@ impl WaiterRecord {
 
     pub(super) fn for_writing(&self) -> Self {
         let mut record = self.clone();
-        if !is_default(&self.own) || self.quota().is_some() || !self.after.is_empty() || !self.not_for_it.is_empty() {
+        let has_rules = !is_default(&self.own) || self.quota().is_some() || !self.after.is_empty();
+        if has_rules || !self.not_for_it.is_empty() || self.is_misjudged {
             record.ruled_request = record.request.take();
         }
         record

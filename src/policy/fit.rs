@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::card::{Card, CardClaim};
 use super::verdict::{Obstacle, Who};
-use crate::grant::Id;
+use crate::gpu::{Gpu, Snapshot, desktop, ids};
+use crate::grant::{Id, Uuid};
 use crate::ledger::format::ClaimKind;
 use crate::request::Request;
 use crate::units::{Mib, Moment};
@@ -207,6 +208,15 @@ fn strangers_presence(card: &Card<'_>, excused: &[u32]) -> Option<(Obstacle, Mib
 fn presence_by_first_rules(card: &Card<'_>, request: &Request) -> Option<(Obstacle, Mib)> {
     let is_present = card.desktop_computes || (card.unexplained() >= IDLE_BELOW && !card.gpu.memory.is_unified);
     (request.has_first_rules && is_present).then_some((Obstacle::Unexplained(card.strangers), Mib::ZERO))
+}
+
+/// Whether we may refuse `request` GPUs that gpurun 0.1.1 would give it.
+pub fn is_stricter(request: &Request, allowed: &[Uuid], snapshot: &Snapshot) -> bool {
+    let gpus: Vec<&Gpu> = snapshot.gpus.iter().filter(|gpu| allowed.contains(&gpu.uuid)).collect();
+    let has_renderer =
+        |gpu: &&Gpu| (request.wants_idle() || gpu.is_single_process) && desktop::renderer(gpu, snapshot).is_some();
+    gpus.iter().any(has_renderer)
+        || (request.gives_a_process_several() && ids::why_not_together(&gpus, snapshot).is_some())
 }
 
 /// No claim, no program at work, and little memory that nothing explains.

@@ -18,7 +18,7 @@ use crate::grant::{Id, Uuid};
 use crate::ledger::format::{FORMAT, Ticket, WaiterRecord};
 use crate::ledger::wake::{self, Wake, WakeSocket, Wakes};
 use crate::ledger::{Claim, Ledger, OwnedRecord, QueueRecords, Waiter};
-use crate::policy::first;
+use crate::policy::{first, fit};
 use crate::sys::process::{self, boot_id, namespace};
 use crate::sys::user::our_uid;
 use crate::units::Moment;
@@ -107,6 +107,7 @@ impl QueueEntry {
         (record.allowed, record.parent) = (bounds.allowed.clone(), bounds.parent);
         let barred = claims.iter().filter(|claim| claim.is_for_another_job(ticket.user, &record.label));
         record.not_for_it = barred.map(|claim| claim.id).collect();
+        record.is_misjudged = record.request.as_ref().is_some_and(|it| fit::is_stricter(it, &record.allowed, snapshot));
         let gpus: Vec<(&Uuid, u32, bool)> =
             snapshot.gpus.iter().map(|gpu| (&gpu.uuid, gpu.index, gpu.fault == Some(Fault::Denied))).collect();
         self.view = digest((self.setting, gpus, &snapshot.driver));

@@ -26,17 +26,20 @@ pub struct Holding<'a> {
     pub gathered: Option<Gathered>,
     /// CUDA has started once, so a later failure may pass.
     has_worked: bool,
+    /// Only a reservation's keeper makes a context, which may need the MPS server.
+    joins_mps: bool,
 }
 
 impl<'a> Holding<'a> {
     pub fn new(cx: Context<'a>) -> Self {
-        Self { cx, keeper: None, plain_keeper: None, gathered: None, has_worked: false }
+        Self { cx, keeper: None, plain_keeper: None, gathered: None, has_worked: false, joins_mps: false }
     }
 
     /// Starts the keeper, if we need one and have none.
     pub fn start_keeper(&mut self, gpus: &[Uuid]) -> Result<()> {
         if self.cx.spec.needs_keeper() && self.keeper.is_none() {
-            self.keeper = Some(KeeperHandle::start(gpus, self.cx.ledger_path)?);
+            let start = if self.joins_mps { KeeperHandle::start_under_mps } else { KeeperHandle::start };
+            self.keeper = Some(start(gpus, self.cx.ledger_path)?);
         }
         Ok(())
     }
@@ -58,6 +61,7 @@ impl<'a> Holding<'a> {
 
     /// Has a keeper ready to hold, if we need one.
     pub fn prepare(&mut self, look: &Look) -> Attempt<()> {
+        self.joins_mps = self.cx.spec.kind == ClaimKind::Reservation && look.snapshot.needs_mps;
         self.start_keeper(&look.usable())?;
         let cx = self.cx;
         let on_slow = || cx.progress.report_delay(&Delay::CudaSilent);

@@ -13,7 +13,7 @@ pub fn apply_settings(settings: &Settings, snapshot: &Snapshot, owners: &Owners,
     let excluded = snapshot.gpus.iter().filter(|gpu| excludes(settings, gpu));
     entries.excluded = excluded.map(|gpu| gpu.uuid.clone()).collect();
     let is_ignored = |process: &&Process| {
-        process.role == Role::Compute
+        process.role != Role::MpsServer
             && owners.get(&process.pid).is_none_or(Vec::is_empty)
             && process::name(process.pid).is_some_and(|name| settings.ignores(&name))
     };

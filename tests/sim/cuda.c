@@ -169,7 +169,7 @@ int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
     driver_delay(30000);
     if (!(contexts[gpu].memory = kernel_allocate(gpu, CONTEXT_START))) return out_of_memory(gpu);
     machine_lock();
-    int others = gpu_contexts(gpu), is_refused = card->mode == 2 || (card->mode == 3 && others && !machine->mps);
+    int others = gpu_contexts(gpu), is_refused = card->mode == 2 || (card->mode == 3 && others && !(machine->mps && finds_mps_daemon()));
     us->context[gpu] = !is_refused;
     card->contexts += !is_refused;
     if (!is_refused && others >= card->most_contexts) card->most_contexts = others + 1;

@@ -160,6 +160,11 @@ class WithoutDeviceCgroups(Allocations):
         # CUDA puts the fast card first, so the plain command lands on the other job's.
         self.assert_ends(job, SUCCESS, "plain sees 0.", "gpurun sees 1.")
 
+    def test_shard_job_without_a_size_gets_its_shards_share(self) -> None:
+        job = self.submit("gpurun printenv GPURUN_MEMORY_FRACTION", "--gres=shard:1")
+        self.assertEqual(job.finish(), SUCCESS, job.output())
+        self.assertRegex(job.output(), r"(?m)^0\.49\d\d$")
+
     def test_shard_job_waits_until_its_memory_is_available(self) -> None:
         self.allocate_first_gpu()
         self.shut_gate()

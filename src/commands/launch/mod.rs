@@ -23,6 +23,7 @@ use super::environment::Variables;
 use super::jobs::after::After;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
+use crate::gpu::slurm;
 use crate::history::JobRecord;
 use crate::keeper::JobDescription;
 use crate::ledger::format::{ClaimKind, Label};
@@ -54,7 +55,7 @@ struct Start<'a> {
 
 impl Launch {
     /// `reader` is one that has been started already. Only the caller of `--detach` gets a status back.
-    pub fn run(self, reader: Option<Reader>) -> Result<i32> {
+    pub fn run(mut self, reader: Option<Reader>) -> Result<i32> {
         let command = Command::check(&self.command).map_err(|error| match &self.second_guess {
             Some(guess)
                 if error.kind == ErrorKind::NotFound && error.hint.as_deref() == Some(command::CHECK_SPELLING) =>
@@ -78,6 +79,7 @@ impl Launch {
         };
 
         let signals = Signals::block()?;
+        slurm::fit_to_shards(&mut self.options, &signals)?;
         let warnings = Warnings::about(&self.command, &self.options);
         if let Some(warning) = &warnings.before_wait {
             reporter.warn(warning);

@@ -9,6 +9,7 @@ use itertools::Itertools;
 use self::exports::Exports;
 use super::environment::Variables;
 use crate::error::Result;
+use crate::gpu::slurm;
 use crate::gpu::visible::MASK;
 use crate::ledger::Ledger;
 use crate::ledger::format::ClaimKind;
@@ -33,9 +34,10 @@ pub struct Pick {
 }
 
 impl Pick {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         let holder = self.pid.map(Identity::of);
         let signals = Signals::handle()?;
+        slurm::fit_to_shards(&mut self.options, &signals)?;
         let reporter = Reporter::new(self.options.verbosity);
         let program = self.pid.and_then(process::name).unwrap_or_else(|| "pick".to_owned());
         let span = holder.is_none().then_some(self.span);

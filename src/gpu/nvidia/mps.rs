@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Gpu, Role};
 use crate::sys::process::{self, in_pid_namespace, lineage};
-use crate::sys::startup::variable;
+use crate::sys::startup::{set_variable, variable};
 use crate::sys::user::our_uid;
 
 pub const FOLDER: &str = "CUDA_MPS_PIPE_DIRECTORY";
@@ -45,6 +45,11 @@ impl Daemon {
         let is_hidden = lineage(server).nth(1).is_none();
         is_hidden || self.pid.is_none_or(|daemon| lineage(server).any(|ancestor| ancestor == daemon))
     }
+}
+
+/// Keeps this process's CUDA away from any daemon. As a client it would keep other users' servers from starting.
+pub fn bypass() {
+    set_variable(FOLDER, Some("/dev/null"));
 }
 
 pub fn is_server(nvml: &Nvml, pid: u32, name: Option<&str>) -> bool {

@@ -272,6 +272,7 @@ impl Driver {
         let mut survey = Survey { pids_are_ours: self.pids_are_ours, desktop: Vec::new() };
         let mut gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, &mut survey)).collect();
         let foreign_mps_server = mps_daemon.and_then(|daemon| mps::foreign_server(daemon, &gpus));
+        let needs_mps = mps_daemon.is_some() && gpus.iter().any(|gpu| gpu.is_single_process);
         gpus.iter_mut().for_each(|gpu| mps::settle_sharing(gpu, mps_daemon, foreign_mps_server));
         let minor = |unit: &Unit| unit.device.as_ref().ok()?.minor_number().ok();
         if extras.links && self.links.len() != self.units.len() {
@@ -280,6 +281,7 @@ impl Driver {
         Snapshot {
             desktop: survey.desktop,
             has_mps: mps_daemon.is_some(),
+            needs_mps,
             foreign_mps_server,
             minors: self.units.iter().filter(|_| needs_minors).map(minor).collect(),
             gpus,

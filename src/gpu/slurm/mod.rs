@@ -10,7 +10,8 @@ use itertools::Itertools;
 
 use super::Snapshot;
 use crate::error::{Error, Result};
-use crate::grant::Uuid;
+use crate::grant::{CLAIM, Uuid};
+use crate::request::{Size, WaitOptions};
 use crate::sys::channel::Reply;
 use crate::sys::helper::ask;
 use crate::sys::signals::Signals;
@@ -82,18 +83,52 @@ pub fn numbering(snapshot: &Snapshot) -> Option<Vec<Uuid>> {
 /// Refuses a job with no GPU allocation on a node whose GPUs SLURM hands out.
 pub fn check_entitled(signals: &Signals, until: Moment) -> Result<()> {
     let (Some(_), false, Some(node)) = (job(), has_allocation(), variable("SLURMD_NODENAME")) else { return Ok(()) };
-    // Half of a short timeout is left for the launch itself.
-    let patience = Moment::after(PATIENCE.min((until - Moment::now()) / 2));
-    match ask(signals, patience, || manages_gpus(&node))? {
-        Reply::Got(true) => {
-            Err(Error::no_gpu("this SLURM job has no GPU allocation, and SLURM manages this node's GPUs")
-                .hint("submit it with --gres=gpu:1, or name GPUs with --only to use them anyway"))
-        }
-        _ => Ok(()),
+    if counts_of("gpu", &resources(&node, signals, until)?).is_empty() {
+        return Ok(());
     }
+    Err(Error::no_gpu("this SLURM job has no GPU allocation, and SLURM manages this node's GPUs")
+        .hint("submit it with --gres=gpu:1, or name GPUs with --only to use them anyway"))
 }
 
-fn manages_gpus(node: &str) -> bool {
+/// Lets a job on shards that names no size ask for their share, since the rest of the card is other jobs'.
+pub fn fit_to_shards(options: &mut WaitOptions, signals: &Signals) -> Result<()> {
+    let WaitOptions { request, timeout, .. } = options;
+    if request.min_free.is_none() && !request.exclusive && variable(CLAIM).is_none() {
+        let until = timeout.filter(|it| !it.is_zero()).map_or(Moment::NEVER, Moment::after);
+        request.min_free = share_of_shards(signals, until)?;
+    }
+    Ok(())
+}
+
+/// The part of its card that a job's shards are. `None` also where the node's cards may have different numbers of them.
+fn share_of_shards(signals: &Signals, until: Moment) -> Result<Option<Size>> {
+    let ours = variable("SLURM_SHARDS_ON_NODE").and_then(|count| count.parse::<u64>().ok());
+    let (Some(_), Some(ours @ 1..), Some(node)) = (job(), ours, variable("SLURMD_NODENAME")) else { return Ok(None) };
+    let resources = resources(&node, signals, until)?;
+    let (gpus, shards) = (counts_of("gpu", &resources), counts_of("shard", &resources));
+    let ([gpus], [shards @ (1..)]) = (&gpus[..], &shards[..]) else { return Ok(None) };
+    let cards = listed_gpus().map_or(1, |list| list.split(',').count() as u64);
+    let millionths = ours.saturating_mul(*gpus).saturating_mul(1_000_000) / shards.saturating_mul(cards);
+    Ok((1..1_000_000).contains(&millionths).then_some(Size::Millionths(millionths as u32)))
+}
+
+/// The count of each `NAME[:TYPE]:COUNT[(S:0-1)]` of that name.
+fn counts_of(name: &str, resources: &str) -> Vec<u64> {
+    let named = resources.split(',').filter(|resource| resource.split(':').next() == Some(name));
+    named.map(|it| it.split('(').next().and_then(|it| it.rsplit(':').next()?.parse().ok()).unwrap_or(0)).collect()
+}
+
+/// The node's `Gres`, or nothing if SLURM does not say.
+fn resources(node: &str, signals: &Signals, until: Moment) -> Result<String> {
+    // Half of a short timeout is left for the launch itself.
+    let patience = Moment::after(PATIENCE.min((until - Moment::now()) / 2));
+    Ok(match ask(signals, patience, || ask_scontrol(node))? {
+        Reply::Got(Some(resources)) => resources,
+        _ => String::new(),
+    })
+}
+
+fn ask_scontrol(node: &str) -> Option<String> {
     // The helper is killed when patience runs out; `timeout` then ends scontrol, if it is there.
     let limit = PATIENCE.as_secs().to_string();
     let show = ["show", "node", node];
@@ -102,9 +137,6 @@ fn manages_gpus(node: &str) -> bool {
         .args(show)
         .output()
         .or_else(|_| Command::new("scontrol").args(show).output());
-    output.is_ok_and(|output| {
-        let text = String::from_utf8_lossy(&output.stdout);
-        let resources = text.split_whitespace().find_map(|field| field.strip_prefix("Gres=")).unwrap_or("");
-        resources.split(',').any(|resource| resource.split(':').next() == Some("gpu"))
-    })
+    let text = String::from_utf8_lossy(&output.ok()?.stdout).into_owned();
+    text.split_whitespace().find_map(|field| field.strip_prefix("Gres=")).map(str::to_owned)
 }
