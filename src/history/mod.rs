@@ -5,9 +5,11 @@
 mod lines;
 pub mod log;
 pub mod notify;
+mod past;
 mod record;
 pub mod recorder;
 mod store;
 
+pub use self::past::usual_run_time;
 pub use self::record::{EndedBy, GrantedGpu, JobRecord, OsText};
 pub use self::store::Store;

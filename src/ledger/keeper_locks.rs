@@ -31,6 +31,8 @@ const CAP: Range = Range { start: 10, len: 1 };
 const PEAK: i64 = 1 << 50;
 /// And the one whose length is the second, counted like a `Moment`, at which its GPUs last had load.
 const LAST_LOAD: i64 = 1 << 51;
+/// And the one whose length is the millisecond at which the job is expected to end.
+const EXPECTED_END: Range = Range { start: 1 << 52, len: 1 << 43 };
 const SPAN: i64 = 1 << 30;
 
 fn held_range(share: usize) -> Range {
@@ -66,6 +68,8 @@ pub struct KeeperReport {
     pub peak: Option<Mib>,
     /// When one of its GPUs last had load, or else when the keeper began to watch.
     pub last_load: Option<Moment>,
+    /// By its owner's past runs. It may have passed.
+    pub expected_end: Option<Moment>,
     pub has_floor: bool,
     pub has_cap: bool,
 }
@@ -74,6 +78,8 @@ pub fn report(file: &File) -> KeeperReport {
     KeeperReport {
         peak: number(file, PEAK).map(Mib),
         last_load: number(file, LAST_LOAD).map(|second| Moment(0) + Duration::from_secs(second)),
+        expected_end: lock::writer(file, EXPECTED_END)
+            .map(|lock| Moment(0) + Duration::from_millis(lock.len.clamp(0, EXPECTED_END.len) as u64)),
         has_floor: lock::writer(file, FLOOR).is_some(),
         has_cap: lock::writer(file, CAP).is_some(),
     }
@@ -113,6 +119,12 @@ impl KeeperLocks {
 
     pub fn set_last_load(&self, moment: Moment) {
         self.set_number(LAST_LOAD, (moment - Moment(0)).as_secs());
+    }
+
+    /// Call once at most.
+    pub fn set_expected_end(&self, moment: Moment) {
+        let len = ((moment - Moment(0)).as_millis() as i64).clamp(1, EXPECTED_END.len);
+        self.set(Range { len, ..EXPECTED_END }, true);
     }
 
     pub fn set_floor(&self, is_in_force: bool) {

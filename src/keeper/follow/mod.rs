@@ -71,7 +71,7 @@ impl<'a> Follower<'a> {
     pub fn run(mut self, description: JobDescription) {
         let limit = description.stops_at.and_then(|stops_at| TimeLimit::start(stops_at, self.job.command, self.claim));
         let is_urgent = description.holds_memory;
-        let mut recording = Recording::begin(description);
+        let mut recording = Recording::begin(description, Some(self.locks.clone()));
         self.load = Some(LoadWatch::begin(self.gpus.clone(), self.locks.clone()));
 
         if self.await_command(&mut recording) || self.await_arrival(&mut recording) {

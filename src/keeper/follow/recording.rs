@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::history::notify::Notifier;
 use crate::history::recorder::{self, Call, Findings, RecorderSocket};
-use crate::history::{JobRecord, Store};
+use crate::history::{JobRecord, Store, usual_run_time};
 use crate::keeper::description::JobDescription;
 use crate::keeper::protocol::TITLE;
+use crate::ledger::keeper_locks::KeeperLocks;
 use crate::sys::channel::{Channel, Reply, encode};
 use crate::sys::exit::ExitWatch;
 use crate::sys::process::Identity;
@@ -27,6 +28,9 @@ const STUCK_SECONDS: u32 = 600;
 pub struct Recording {
     description: JobDescription,
     role: Role,
+    /// `None` for a job without a claim.
+    locks: Option<KeeperLocks>,
+    began: Moment,
 }
 
 enum Role {
@@ -50,7 +54,7 @@ struct Ended {
 }
 
 impl Recording {
-    pub fn begin(description: JobDescription) -> Self {
+    pub fn begin(description: JobDescription, locks: Option<KeeperLocks>) -> Self {
         let job = &description.job;
         let parent = job.log.as_ref().and_then(|_| recorder::call(description.ledger.as_path(), job.id, &Call::Keep));
         let role = parent.map(Role::Reporter).unwrap_or_else(|| {
@@ -58,7 +62,7 @@ impl Recording {
             recorder.notifier.started(job);
             Role::Recorder(Box::new(recorder))
         });
-        Self { description, role }
+        Self { description, role, locks, began: Moment::now() }
     }
 
     /// Takes the place of a detached job's parent, if that has been killed. Call before the claim ends, so that
@@ -78,10 +82,15 @@ impl Recording {
         recorder.socket.answer(&self.description.job);
         recorder.notifier.reap();
         if self.description.keeps_history && recorder.noting.is_none() {
-            let mut job = self.description.job.clone();
+            let (mut job, locks, began) = (self.description.job.clone(), self.locks.clone(), self.began);
             let note = move || {
                 job.recorder = Some(Identity::of(std::process::id()));
                 let _ = Store::locate().and_then(|store| store.note(&job));
+                if let Some(locks) = locks
+                    && let Some(time) = usual_run_time(&job)
+                {
+                    locks.set_expected_end(began + time);
+                }
             };
             recorder.noting = std::thread::Builder::new().spawn(note).ok();
         }

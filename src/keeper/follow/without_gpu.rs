@@ -33,7 +33,7 @@ impl JobDescription {
         let _ = std::env::set_current_dir("/");
         let exit = ExitWatch::of(command);
         let limit = self.stops_at.and_then(|stops_at| TimeLimit::start(stops_at, command, self.job.id));
-        let mut recording = Recording::begin(self);
+        let mut recording = Recording::begin(self, None);
         channel.send(&());
         let mut pause = ATTEND_EVERY / 10;
         while !exit.wait(Moment::after(std::mem::replace(&mut pause, ATTEND_EVERY))) {

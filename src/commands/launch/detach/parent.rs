@@ -13,8 +13,9 @@ use crate::error::{Error, Result};
 use crate::history::log::Log;
 use crate::history::notify::Notifier;
 use crate::history::recorder::{Findings, RecorderSocket};
-use crate::history::{JobRecord, OsText, Store};
+use crate::history::{JobRecord, OsText, Store, usual_run_time};
 use crate::ledger::Ledger;
+use crate::ledger::keeper_locks::KeeperLocks;
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::detach::{self, ChildExits, Forked};
 use crate::sys::helper;
@@ -36,6 +37,8 @@ struct Parent {
     exits: ChildExits,
     /// Until it has had its answer.
     caller: Option<Channel>,
+    /// They say when the job is expected to end.
+    locks: Option<KeeperLocks>,
 }
 
 /// Returns only in the job's own process, with its channel to the parent.
@@ -73,7 +76,7 @@ impl Parent {
         let store = options.keeps_history.then(Store::locate).transpose()?;
         store.iter().try_for_each(|store| store.begin(&job).inspect_err(|_| store.forget(job.id)))?;
         let notifier = Notifier::new(options.notify.as_ref().map(OsText::from));
-        Ok(Self { job, store, socket, notifier, exits, caller: None })
+        Ok(Self { job, store, socket, notifier, exits, caller: None, locks: None })
     }
 
     fn serve(mut self, child: u32, channel: Channel) {
@@ -132,7 +135,14 @@ impl Parent {
         self.caller.take().inspect(|caller| caller.send(&Answer::Started));
         self.socket.tell_followers(&self.job);
         self.notifier.started(&self.job);
+        let started = Moment::now();
         self.note();
+        self.locks = self.publish_expected_end(started);
+    }
+
+    fn publish_expected_end(&self, started: Moment) -> Option<KeeperLocks> {
+        let time = self.store.as_ref().and_then(|_| usual_run_time(&self.job))?;
+        Ledger::open(&Ledger::path()).ok()?.keeper_locks(self.job.id).inspect(|it| it.set_expected_end(started + time))
     }
 
     fn note(&self) {
