@@ -1,0 +1,84 @@
+//! The waiters' records and the users' turns in an imagined future. Each is read once, when it is needed.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use crate::error::Result;
+use crate::grant::Id;
+use crate::ledger::format::{Ticket, Turn};
+use crate::ledger::{QueueRecords, Waiter};
+use crate::request::{Count, Request};
+
+/// What becomes of all that has no known end: jobs, strangers and load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unknowns {
+    Stay,
+    Leave,
+}
+
+pub struct Queue<'a> {
+    today: &'a dyn QueueRecords,
+    unknowns: Unknowns,
+    waiters: RefCell<HashMap<Id, Option<Waiter>>>,
+    turns: RefCell<HashMap<u32, Vec<Turn>>>,
+    /// A record was read that means something else under the other `Unknowns`.
+    pub has_met_unknowns: Cell<bool>,
+}
+
+impl<'a> Queue<'a> {
+    /// `us` is taken as given, whether or not it has been filed yet.
+    pub fn new(today: &'a dyn QueueRecords, us: Option<&Waiter>, unknowns: Unknowns) -> Self {
+        let (waiters, turns, has_met_unknowns) = Default::default();
+        let queue = Self { today, unknowns, waiters, turns, has_met_unknowns };
+        queue.waiters.borrow_mut().extend(us.map(|us| (us.ticket.id, queue.imagine(us.clone()))));
+        queue
+    }
+
+    fn imagine(&self, mut waiter: Waiter) -> Option<Waiter> {
+        let record = &mut waiter.record;
+        // The planner works out anew what it closes.
+        record.closes.clear();
+        if record.request.as_ref().is_none_or(|request| request.max_util.is_some()) {
+            self.has_met_unknowns.set(true);
+        }
+        match self.unknowns {
+            // A request of a later version may be for anything.
+            Unknowns::Stay => _ = record.request.get_or_insert(Request { count: Count::All, ..Request::default() }),
+            Unknowns::Leave => record.request.as_mut()?.max_util = None,
+        }
+        Some(waiter)
+    }
+
+    /// Lets the waiter of `ticket` go on as `new`, with no job to await.
+    pub fn file_anew(&self, ticket: Ticket, new: Ticket) -> Result<()> {
+        let mut waiter = self.awake_waiter(ticket)?;
+        if let Some(waiter) = &mut waiter {
+            (waiter.ticket, waiter.record.after) = (new, Vec::new());
+        }
+        self.waiters.borrow_mut().insert(ticket.id, waiter);
+        Ok(())
+    }
+
+    /// If it sends back all of the user's waiters, the GPU's earlier turns no longer matter.
+    pub fn count_turn(&self, user: u32, turn: Turn, sends_all_back: bool) {
+        let mut users = self.turns.borrow_mut();
+        let turns = users.entry(user).or_insert_with(|| self.today.turns(user));
+        turns.retain(|earlier| !(sends_all_back && earlier.uuid == turn.uuid));
+        turns.push(turn);
+    }
+}
+
+impl QueueRecords for Queue<'_> {
+    fn awake_waiter(&self, ticket: Ticket) -> Result<Option<Waiter>> {
+        if let Some(known) = self.waiters.borrow().get(&ticket.id) {
+            return Ok(known.clone().filter(|waiter| waiter.ticket == ticket));
+        }
+        let waiter = self.today.awake_waiter(ticket)?.and_then(|waiter| self.imagine(waiter));
+        self.waiters.borrow_mut().insert(ticket.id, waiter.clone());
+        Ok(waiter)
+    }
+
+    fn turns(&self, user: u32) -> Vec<Turn> {
+        self.turns.borrow_mut().entry(user).or_insert_with(|| self.today.turns(user)).clone()
+    }
+}
