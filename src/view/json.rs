@@ -18,7 +18,7 @@ pub fn render(overview: &Overview<'_>) -> Value {
             "waited_s": row.waited.as_secs(),
             "reason": row.reason,
             "suspended": row.waiter.is_suspended,
-            "starts_in_s": null,
+            "starts_in_s": row.starts.map(|start| (start - overview.input.now).as_secs()),
         })
     });
     json!({

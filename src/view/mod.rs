@@ -1,5 +1,7 @@
 //! Everything that people and scripts read.
 
+pub mod clock;
+pub mod estimate;
 pub mod grant;
 pub mod history;
 pub mod json;

@@ -106,7 +106,8 @@ impl Reporter {
             return is_news;
         }
         let place = place().map(|(place, length)| format!(", {place} of {length} in the queue")).unwrap_or_default();
-        let line = (since, format!("{place}: {}", message.text));
+        let start = message.start.as_ref().map(|start| format!(" until {start}")).unwrap_or_default();
+        let line = (since, format!("{start}{place}: {}", message.text));
         if is_live {
             state.live = Some(line);
             drop(state);

@@ -16,9 +16,16 @@ use crate::grant::Id;
 use crate::ledger::format::Label;
 use crate::ledger::{Ledger, Waiter};
 use crate::policy::card::Card;
+use crate::policy::forecast::{self, Question};
 use crate::policy::order::Order;
 use crate::policy::{self, Extent, PolicyInput, Verdict};
 use crate::text::escape;
+use crate::units::Moment;
+
+/// How many places of the queue can get an estimate of their start.
+const REACH: usize = 256;
+/// The same in a queue that is longer than that, and slow enough to read as it is.
+const LONG_QUEUES_REACH: usize = 32;
 
 pub struct WaiterRow {
     pub waiter: Waiter,
@@ -28,6 +35,8 @@ pub struct WaiterRow {
     pub place: usize,
     pub waited: Duration,
     pub reason: String,
+    /// An estimate.
+    pub starts: Option<Moment>,
 }
 
 pub struct Overview<'a> {
@@ -54,6 +63,12 @@ impl<'a> Overview<'a> {
             rotation.iter().enumerate().map(|(place, ticket)| (ticket.id, place)).collect();
         waiters
             .sort_by_key(|waiter| (waiter.is_suspended, places.get(&waiter.ticket.id).copied().unwrap_or(usize::MAX)));
+        let claims: Vec<ClaimRow<'a>> = (input.entries.claims.iter())
+            .map(|claim| ClaimRow::new(claim, ledger.keeper_report(claim.id), input, names))
+            .collect();
+        let expected_end = &|id| claims.iter().find(|row| row.claim.id == id)?.report.expected_end;
+        let reach = if waiters.len() <= REACH { REACH } else { LONG_QUEUES_REACH };
+        let starts = forecast::starts(*input, Question { expected_end, us: None, reach })?;
         let row = |(waiter, place): (Waiter, usize)| {
             let reason = match by_id.get(&waiter.ticket.id).or_else(|| by_line.get(&waiter.ticket.line())) {
                 _ if waiter.is_suspended => "suspended, or stuck in the driver; others go first meanwhile".to_owned(),
@@ -67,12 +82,10 @@ impl<'a> Overview<'a> {
                 place,
                 waited: input.now - waiter.launched(),
                 reason,
+                starts: starts.get(&waiter.ticket.id).copied(),
                 waiter,
             }
         };
-        let claims: Vec<ClaimRow<'a>> = (input.entries.claims.iter())
-            .map(|claim| ClaimRow::new(claim, ledger.keeper_report(claim.id), input, names))
-            .collect();
         Ok(Self {
             input,
             gpus: Card::all(input).iter().map(|card| gpu::row(card, &claims, input, names)).collect(),

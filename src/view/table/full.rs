@@ -162,7 +162,7 @@ impl<'a> Full<'a> {
             let who = format!("{} {:>9}  ", self.who(&row.user, row.waiter.pid, &row.name), age(row.waited));
             let is_repeated = self.canvas.size.is_some() && position > 0 && queue[position - 1].reason == row.reason;
             let reason = if is_repeated { "likewise" } else { &row.reason };
-            lines.extend(self.canvas.continued(vec![(PLAIN, who)], "", DIM, reason));
+            lines.extend(self.canvas.continued(vec![(PLAIN, who)], "", DIM, &words::start_and(row, reason)));
         }
         lines
     }

@@ -9,6 +9,7 @@ use crate::ledger::format::ClaimKind;
 use crate::request::{Count, Request};
 use crate::text::{pad, plural};
 use crate::units::Mib;
+use crate::view::clock;
 use crate::view::overview::{ClaimRow, GpuRow, Overview, ShareRow, WaiterRow};
 
 pub type Fact = (&'static str, String);
@@ -75,6 +76,7 @@ fn waiting(row: &WaiterRow, overview: &Overview<'_>) -> Vec<Fact> {
     let allowed = || gpus.iter().filter(|gpu| record.allowed.contains(&gpu.uuid));
     known([
         ("state", Some(format!("waiting for {}, number {} in the queue", age(row.waited), row.place))),
+        ("starts", row.starts.map(clock::about)),
         ("wants", record.request.as_ref().map(wants)),
         ("may use", listing(allowed()).filter(|_| allowed().count() < gpus.len())),
         ("gathered", listing(overview.shares_of(row.waiter.ticket.id).map(|(row, _)| row.gpu))),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use super::canvas::{BOLD, Canvas, DIM, Line, PLAIN, widest};
-use super::words::{age, stem};
+use super::words::{age, start_and, stem};
 use crate::sys::user::our_uid;
 use crate::text::{escape, pad, plural};
 use crate::view::overview::WaiterRow;
@@ -65,13 +65,14 @@ impl<'a> ShortQueue<'a> {
             let count = if group.len() > 1 { format!("×{}", group.len()) } else { String::new() };
             let (user, name) = (pad(&group[0].user, user_width), pad(name, name_width));
             let who = (PLAIN, format!("  {user} {name} {count:>count_width$} {longest:>age_width$}  "));
-            let whole = self.canvas.continued(vec![who.clone()], "", DIM, &group[0].reason);
+            let reason = start_and(group[0], &group[0].reason);
+            let whole = self.canvas.continued(vec![who.clone()], "", DIM, &reason);
             match spare.checked_sub(whole.len() - 1) {
                 Some(left) => {
                     spare = left;
                     lines.extend(whole);
                 }
-                None => lines.push(vec![who, (DIM, group[0].reason.clone())]),
+                None => lines.push(vec![who, (DIM, reason)]),
             }
         }
         (lines, self.waiters - groups.iter().map(Vec::len).sum::<usize>())

@@ -8,7 +8,8 @@ use crate::gpu::Gpu;
 use crate::ledger::format::ClaimKind;
 use crate::text::escape;
 use crate::units::format_duration;
-use crate::view::overview::{ClaimRow, GpuRow, ProcessRow, ShareRow};
+use crate::view::clock;
+use crate::view::overview::{ClaimRow, GpuRow, ProcessRow, ShareRow, WaiterRow};
 
 pub const AWAITS_PROCESSES: &str = "waits for what its command left running";
 
@@ -51,6 +52,11 @@ pub fn promise(share: &ShareRow<'_>) -> String {
 
 pub fn end(row: &ClaimRow<'_>) -> Option<String> {
     row.ends_in.map(|left| if left.is_zero() { "out of time".to_owned() } else { format!("ends in {}", age(left)) })
+}
+
+/// The estimate comes first, since the end of a line may be cut off.
+pub fn start_and(row: &WaiterRow, reason: &str) -> String {
+    row.starts.map_or_else(|| reason.to_owned(), |start| format!("starts {}; {reason}", clock::about(start)))
 }
 
 pub fn peak(row: &ClaimRow<'_>) -> Option<String> {
