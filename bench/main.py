@@ -9,13 +9,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import estimates
 import real
 import simulated
 from measure import show
 from rig import Gpu, NoGpuError, Rig
 
 ROOT = Path(__file__).resolve().parent.parent
-AS_SEVERAL_USERS = (simulated.drain, simulated.memory, simulated.many_users)
+AS_SEVERAL_USERS = (
+    simulated.drain,
+    simulated.memory,
+    simulated.many_users,
+    estimates.estimates,
+    estimates.forecast_cost,
+)
 AS_ONE_USER = (simulated.scaling, simulated.slow_driver, simulated.detach, simulated.history)
 SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, *AS_ONE_USER)}
 REAL = {

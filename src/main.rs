@@ -70,7 +70,7 @@ fn dispatch() -> Result<i32> {
     }
     // NVML's start is most of a launch, so everything else is done meanwhile. A failure shows again later.
     let reader =
-        cli::looks_like_launch(&arguments).then(|| Reader::start_for(keeper::succeed_reader)).and_then(Result::ok);
+        cli::looks_like_launch(&arguments).then(|| Reader::start_for(keeper::AFTER_READER)).and_then(Result::ok);
     let action = cli::parse(arguments)?;
     let reader = reader.filter(|_| matches!(action, Action::Launch(_)));
     match action {

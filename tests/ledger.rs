@@ -66,7 +66,10 @@ fn no_launch_asks_to_create_a_file_that_is_another_users() {
     let calls = host.start_as(BOB, "strace -f -e trace=open,openat gpurun true").finish().succeeds().stderr;
     assert!(calls.contains("\"lock\""), "{calls}");
     for call in calls.lines().filter(|call| call.contains("O_CREAT")) {
-        assert!(call.contains("\"draft-") || call.contains("\"turns-61002\""), "{call}");
+        assert!(
+            call.contains("\"draft-") || call.contains("\"turns-61002\"") || call.contains("/state-61002/"),
+            "{call}"
+        );
     }
 }
 

@@ -19,5 +19,5 @@ mod server;
 pub use self::client::KeeperHandle;
 pub use self::description::JobDescription;
 pub use self::guarded::guard_obstacle;
-pub use self::plain::{PlainKeeper, succeed_reader};
+pub use self::plain::{AFTER_READER, PlainKeeper};
 pub use self::protocol::{GuardOrder, HoldPurpose, HoldTarget};

@@ -12,7 +12,7 @@ use super::job_processes::JobProcesses;
 use super::protocol::{GuardOrder, TITLE};
 use crate::error::{Error, Result};
 use crate::gpu::nvidia::nvml::Driver;
-use crate::gpu::reader::Reader;
+use crate::gpu::reader::{Reader, Successor};
 use crate::grant::{Id, Uuid};
 use crate::ledger::Ledger;
 use crate::ledger::format::ClaimRecord;
@@ -114,10 +114,13 @@ impl PlainKeeper {
 }
 
 /// For `Reader::start_for`.
-pub fn succeed_reader(channel: Channel, driver: &Driver) -> ! {
-    set_title(TITLE);
-    serve(channel, Some(driver))
-}
+pub const AFTER_READER: Successor = Successor {
+    prepare: || rehearse(&Ledger::path()),
+    take_over: |channel, driver| {
+        set_title(TITLE);
+        serve(channel, Some(driver))
+    },
+};
 
 fn serve(mut channel: Channel, driver: Option<&Driver>) -> ! {
     let ledger = Ledger::path();

@@ -3,6 +3,8 @@
 //! Other versions of gpurun read and write these. A field may be added, with a default; none may be
 //! removed or change its type or meaning.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::grant::{Id, Uuid, hex};
@@ -160,6 +162,9 @@ pub struct WaiterRecord {
     /// When it began to wait, where that is not its ticket's arrival.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launched: Option<Moment>,
+    /// How long it is expected to keep its GPUs. It is for estimates, and no decision rests on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_time_ms: Option<u64>,
     /// Its user's reservations that are for jobs of another name. Only the waiter knows.
     #[serde(skip)]
     pub not_for_it: Vec<Id>,
@@ -171,6 +176,10 @@ pub struct WaiterRecord {
 impl WaiterRecord {
     pub fn quota(&self) -> Option<Quota> {
         Quota::lower(self.own.quota, self.machine_quota)
+    }
+
+    pub fn runs_at_most(&mut self, time: Duration) {
+        self.run_time_ms = self.run_time_ms.into_iter().chain(time.as_millis().try_into().ok()).min();
     }
 
     pub(super) fn for_writing(&self) -> Self {

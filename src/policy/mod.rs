@@ -7,6 +7,7 @@ pub mod deference;
 pub mod enclosing;
 pub mod first;
 pub mod fit;
+pub mod forecast;
 mod input;
 mod limits;
 mod mig;

@@ -18,11 +18,13 @@ pub struct WaitMessage {
     pub text: String,
     /// Stays the same while only the numbers in the text change.
     pub gist: u64,
+    /// When the wait is expected to end, in words.
+    pub start: Option<String>,
 }
 
 impl WaitMessage {
     pub fn new(text: String, gist: impl Hash) -> Self {
-        Self { text, gist: BuildHasherDefault::<DefaultHasher>::new().hash_one(gist) }
+        Self { text, gist: BuildHasherDefault::<DefaultHasher>::new().hash_one(gist), start: None }
     }
 }
 

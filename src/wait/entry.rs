@@ -72,7 +72,7 @@ impl QueueEntry {
         // A watcher looks no more often than its own interval.
         let build = (env!("CARGO_PKG_VERSION"), boot_id(), options.interval);
         let delay = options.stable_for.saturating_add(options.interval.unwrap_or_default());
-        let record = WaiterRecord {
+        let mut record = WaiterRecord {
             format: FORMAT,
             boot: boot_id().to_owned(),
             label: spec.label.clone(),
@@ -81,6 +81,7 @@ impl QueueEntry {
             own: options.own,
             ..WaiterRecord::default()
         };
+        spec.max_time.into_iter().chain(spec.span).for_each(|time| record.runs_at_most(time));
         let ticket = Ticket { arrived: spec.arrived, id, user: our_uid(), scope: 0, class: 0 };
         Self {
             waiter: Waiter { ticket, pid: Some(std::process::id()), record, is_suspended: false },

@@ -19,6 +19,7 @@ mod prompt;
 mod record;
 mod records;
 mod report;
+mod run_time;
 mod schedule;
 mod sleep;
 mod spec;
@@ -60,6 +61,7 @@ struct Wait<'a> {
     sleeper: Sleeper<'a>,
     /// Until it has been called.
     on_queued: Option<&'a dyn Fn()>,
+    has_slept: bool,
 }
 
 /// `reader` is one that has been started already.
@@ -73,7 +75,8 @@ pub fn until_granted(
     let cx = Context { spec, signals, reporter, progress, ledger_path };
     let (observer, entry, decider) = (Observer::new(cx, reader), QueueEntry::new(spec), Decider::new(spec.options));
     let (holding, sleeper) = (Holding::new(cx), Sleeper::new(cx));
-    let mut wait = Wait { cx, entry, observer, decider, holding, sleeper, on_queued: Some(spec.on_queued) };
+    let mut wait =
+        Wait { cx, entry, observer, decider, holding, sleeper, on_queued: Some(spec.on_queued), has_slept: false };
     let outcome = wait.run();
     reporter.clear();
     if outcome.is_err() {
@@ -156,7 +159,7 @@ impl Wait<'_> {
     }
 
     fn sleep(&mut self, mut look: Look, mut standing: Standing) -> Attempt<()> {
-        let Self { cx, entry, observer, decider, holding, sleeper, on_queued } = self;
+        let Self { cx, entry, observer, decider, holding, sleeper, on_queued, has_slept } = self;
         holding.check_once(&look)?;
         if cx.spec.is_single_look() {
             cx.progress.report_reason(&look, &entry.waiter);
@@ -176,6 +179,9 @@ impl Wait<'_> {
             if matches!(standing, Standing::Watcher) && cx.spec.options.interval.is_none() {
                 return Ok(());
             }
+        }
+        if !std::mem::replace(has_slept, true) {
+            run_time::publish_usual(*cx, entry, &look.ledger)?;
         }
         cx.progress.report_reason(&look, &entry.waiter);
         sleeper.sleep(look, standing, decider, Upkeep { entry, driver: &mut observer.driver, holding })?;

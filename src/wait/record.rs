@@ -22,6 +22,8 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
     let gpus: Vec<Share> = placements.iter().map(share).collect();
     let is_final = kind != ClaimKind::Gathering;
     let granted = Moment::now();
+    // The settings may have changed during the wait.
+    let machines_limit = look.settings.max_time.filter(|_| kind == ClaimKind::Job);
     ClaimRecord {
         format: FORMAT,
         boot: boot_id().to_owned(),
@@ -33,7 +35,7 @@ pub fn record(spec: &ClaimSpec<'_>, kind: ClaimKind, placements: &[Placement], l
         kind,
         label: spec.label.clone(),
         granted,
-        stops_at: spec.max_time.filter(|_| is_final).map(|time| granted + time),
+        stops_at: spec.max_time.into_iter().chain(machines_limit).min().filter(|_| is_final).map(|time| granted + time),
         for_job: spec.for_job.filter(|_| is_final).map(Label::bounded),
         ranks_of: (!spec.siblings.is_empty()).then_some(spec.id),
         slurm_job: slurm::job(),

@@ -10,6 +10,7 @@ use super::look::{FAR_SMALLER, Look};
 use super::spec::ClaimSpec;
 use crate::error::{Error, ErrorKind};
 use crate::ledger::Waiter;
+use crate::policy::forecast::{self, Question};
 use crate::policy::order::Order;
 use crate::policy::{Decision, Restraint, Verdict, advice};
 use crate::request::Verbosity;
@@ -17,6 +18,7 @@ use crate::settings::Settings;
 use crate::sys::signals::Signals;
 use crate::text::escape;
 use crate::units::{Moment, format_duration};
+use crate::view::estimate::{Estimate, Occasion};
 use crate::view::names::Names;
 use crate::view::reason::{Explainer, WaitMessage};
 use crate::view::reporter::Reporter;
@@ -29,11 +31,13 @@ pub struct Progress<'a> {
     reason: RefCell<Option<String>>,
     /// As we last told of them.
     settings: RefCell<Settings>,
+    estimate: RefCell<Estimate>,
 }
 
 impl<'a> Progress<'a> {
     pub fn new(spec: &'a ClaimSpec<'a>, signals: &'a Signals, reporter: &'a Reporter) -> Self {
-        Self { spec, reporter, names: Names::new(signals), reason: RefCell::default(), settings: RefCell::default() }
+        let (reason, settings, estimate) = Default::default();
+        Self { spec, reporter, names: Names::new(signals), reason, settings, estimate }
     }
 
     pub fn report_delay(&self, delay: &Delay) {
@@ -73,6 +77,7 @@ impl<'a> Progress<'a> {
         let Some(verdict) = look.plan.verdict_for(look.us) else { return };
         let mut message = Explainer { input: &look.input(), plan: &look.plan, names: &self.names }.message(verdict);
         message.text.extend(advise(look, verdict));
+        let message = self.with_start(message, look, us);
         let place = || {
             if verdict.reason().restraint == Some(Restraint::After) {
                 return None;
@@ -83,6 +88,19 @@ impl<'a> Progress<'a> {
         if self.say(message, place) || self.spec.is_single_look() {
             self.report_each_gpu(look);
         }
+    }
+
+    fn with_start(&self, message: WaitMessage, look: &Look, us: &Waiter) -> WaitMessage {
+        if self.spec.options.verbosity == Verbosity::Quiet || self.spec.is_single_look() {
+            return message;
+        }
+        let expected_end = &|claim| look.ledger.keeper_report(claim).expected_end;
+        let forecast = |reach| {
+            forecast::starts(look.input(), Question { expected_end, us: Some(us), reach }).ok()?.remove(&look.us.id)
+        };
+        let latest_grant = look.entries.claims.last().map(|claim| claim.record.granted);
+        let occasion = Occasion { waits_since: self.spec.arrived, is_live: self.reporter.is_live(), latest_grant };
+        self.estimate.borrow_mut().add_to(message, occasion, forecast)
     }
 
     /// Returns whether this is news.

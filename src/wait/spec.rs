@@ -46,6 +46,8 @@ pub struct ClaimSpec<'a> {
     pub for_job: Option<&'a str>,
     /// How long the job may run.
     pub max_time: Option<Duration>,
+    /// How long its earlier runs have taken. It may hang, so only a helper calls it.
+    pub usual_run_time: Option<&'a dyn Fn() -> Option<Duration>>,
     /// The jobs that must succeed first.
     pub after: Option<&'a dyn Prerequisite>,
     /// Called once the request is known to be possible, and has its place in the queue.
@@ -77,6 +79,7 @@ impl<'a> ClaimSpec<'a> {
             keep_warm: false,
             for_job: None,
             max_time: None,
+            usual_run_time: None,
             after: None,
             on_queued: &|| {},
             ids: Ids::Auto,

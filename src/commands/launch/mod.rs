@@ -24,7 +24,7 @@ use super::jobs::after::After;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
 use crate::gpu::slurm;
-use crate::history::JobRecord;
+use crate::history::{self, JobRecord};
 use crate::keeper::JobDescription;
 use crate::ledger::format::{ClaimKind, Label};
 use crate::request::{Ids, Limit, WaitOptions};
@@ -84,10 +84,13 @@ impl Launch {
         if let Some(warning) = &warnings.before_wait {
             reporter.warn(warning);
         }
+        let name = job.name.clone();
+        let usual_run_time = || history::usual_run_time(&job::record(&name, &self.command));
         let spec = ClaimSpec {
             id: job.id,
             hold: self.protection.hold,
             max_time: self.job.time_limit(&reporter)?,
+            usual_run_time: self.job.keeps_history.then_some(&usual_run_time),
             after: after.as_ref().map(|after| after as &dyn Prerequisite),
             on_queued: &|| {
                 self.second_guess.iter().for_each(|guess| reporter.say(&format!("hint: {guess}")));

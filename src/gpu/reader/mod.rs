@@ -20,7 +20,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 
 pub use self::protocol::Watch;
 use self::protocol::{ReaderReply, ReaderRequest};
-use self::server::Successor;
+pub use self::server::Successor;
 use super::nvidia::mps::Daemon;
 use super::nvidia::nvml::{DriverFailure, Extras, Surroundings};
 use super::{Snapshot, slurm};

@@ -20,8 +20,14 @@ const LINGER: Duration = Duration::from_secs(1);
 /// Nobody ends a shared reader, so it ends itself after this many seconds stuck in the driver.
 const STUCK_SECONDS: u32 = 5;
 
-/// What a reader's process goes on to do, with its client's channel and NVML still open.
-pub type Successor = fn(Channel, &Driver) -> !;
+/// What a reader's process may go on to do.
+#[derive(Clone, Copy)]
+pub struct Successor {
+    /// Called while the client thinks about its first snapshot.
+    pub prepare: fn(),
+    /// With the client's channel, and NVML still open.
+    pub take_over: fn(Channel, &Driver) -> !,
+}
 
 struct Client {
     channel: Channel,
@@ -50,6 +56,7 @@ pub fn serve(first: Channel, name: Option<&str>, successor: Option<Successor>) {
     let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default(), successor, blocks_reset };
     let mut clients = Vec::from_iter(server.answer(Client::greet(first)));
     // The rest can wait until a launch has had its snapshot. The first listing is slow, and the next may be urgent.
+    successor.inspect(|successor| (successor.prepare)());
     helper::report_signals();
     if name.is_some() {
         let _ = std::env::set_current_dir("/");
@@ -101,7 +108,7 @@ impl Server {
                 Reply::Late => return Some(client),
                 Reply::Gone(_) => return None,
                 Reply::Got(ReaderRequest::Quit) => helper::exit(),
-                Reply::Got(ReaderRequest::HandOver) => self.successor?(client.channel, &self.driver),
+                Reply::Got(ReaderRequest::HandOver) => (self.successor?.take_over)(client.channel, &self.driver),
                 Reply::Got(ReaderRequest::Watch(watches)) => client.watches = watches,
                 Reply::Got(ReaderRequest::Snapshot { extras, surroundings }) => {
                     client.watches.clear();

@@ -1,6 +1,7 @@
 //! The policy over thousands of seeded workloads, judged by plain arithmetic of the tests' own.
 
 mod fairness;
+mod forecast;
 mod own_rules;
 mod progress;
 mod workload;

@@ -114,6 +114,7 @@ impl RankWait<'_> {
             arrived: siblings.iter().map(|sibling| sibling.hello.arrived).fold(own.arrived, Moment::min),
             hold: own.hold,
             max_time: own.max_time,
+            usual_run_time: own.usual_run_time,
             after: own.after,
             ids: own.ids,
             siblings: siblings.iter().map(|sibling| sibling.channel.as_fd()).collect(),
