@@ -56,7 +56,16 @@ impl Keeper {
         let mut address = Address { family: libc::AF_UNIX, name: [0; 108] };
         let length = size_of::<u16>() + address.name.iter_mut().zip(name).map(|(to, byte)| *to = byte).count();
         let terms = Reply { most: 0, ..Reply::ANYTHING };
-        Self { address, length: length as u32, socket: None, pid: 0, terms, stuck_until: 0, was_killed: false, retries_left: 0 }
+        Self {
+            address,
+            length: length as u32,
+            socket: None,
+            pid: 0,
+            terms,
+            stuck_until: 0,
+            was_killed: false,
+            retries_left: 0,
+        }
     }
 
     /// Begins an exchange if none is open. `None` if no keeper answers.
