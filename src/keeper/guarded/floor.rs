@@ -45,6 +45,11 @@ impl Floor {
         self.memory.held()
     }
 
+    /// The job's promise has grown.
+    pub fn raise(&mut self, promise: Mib) {
+        self.amount = self.amount.max(promise);
+    }
+
     /// `room` is our part of the memory that is promised to nobody.
     pub fn set_room(&mut self, room: Mib) {
         self.margin = Mib(self.amount.0 / 4).clamp(MARGIN.0, MARGIN.1).min(room);
