@@ -7,7 +7,7 @@ function __gpurun_wrapped
     while set -q words[1]
         if contains -- $words[1] --follow --cancel
             return 2
-        else if string match -qr -- '^(-[^-mnt]*[mnt]|--(min-free|up-to|gpus|max-util|max-load|stable-for|only|exclude|model|timeout|interval|name|ids|log|follow|cancel|after|max-time|notify|max-jobs|quota|for|for-job|pid))$' $words[1]
+        else if string match -qr -- '^(-[^-mnt]*[mnt]|--(min-free|up-to|gpus|max-util|max-load|stable-for|only|exclude|model|timeout|interval|name|ids|log|retries|follow|cancel|after|max-time|notify|max-jobs|quota|for|for-job|pid))$' $words[1]
             set -e words[1]
         else if test "$words[1]" = --
             string escape -- $words[2..-1]
@@ -51,7 +51,7 @@ complete -c gpurun -f
 complete -c gpurun -n '__gpurun_in command' -a '(__gpurun_complete_wrapped)'
 complete -c gpurun -n '__gpurun_in launch; and not __gpurun_in jobs; and not string match -q -- "-*" (commandline -ct)' -a '(__gpurun_complete_wrapped)'
 complete -c gpurun -n '__gpurun_in jobs' -a '(__gpurun_jobs)'
-complete -c gpurun -n '__gpurun_in launch' -s m -l min-free -x -d 'Share a GPU that has this much available'
+complete -c gpurun -n '__gpurun_in launch' -s m -l min-free -x -d 'Share a GPU that has this much available, or auto'
 complete -c gpurun -n '__gpurun_in launch' -l up-to -x -d 'With --min-free: promise as much as is available, up to this'
 complete -c gpurun -n '__gpurun_in launch' -s x -l exclusive -d 'Idle and unshared, also with --min-free'
 complete -c gpurun -n '__gpurun_in launch' -s n -l gpus -x -d 'How many GPUs: 2, 2..4 or all'
@@ -73,6 +73,7 @@ complete -c gpurun -n '__gpurun_in launch' -l ids -x -a 'auto index uuid' -d 'Sp
 complete -c gpurun -n '__gpurun_in launch' -l fallback-cpu -d 'With no GPU or driver, or after the timeout, run with CUDA_VISIBLE_DEVICES empty'
 complete -c gpurun -n '__gpurun_in launch' -s d -l detach -d 'Queue the job, print its id and return'
 complete -c gpurun -n '__gpurun_in launch' -l log -r -F -d 'With --detach: append the output to this file'
+complete -c gpurun -n '__gpurun_in launch' -l retries -x -d 'With --detach: queue again with more memory, up to N times, if the job fails after it was refused some'
 complete -c gpurun -n '__gpurun_in launch' -l follow -x -a '(__gpurun_jobs)' -d 'Print a job'\''s log until it ends, and exit with its status'
 complete -c gpurun -n '__gpurun_in launch' -l cancel -x -a '(__gpurun_jobs)' -d 'Take jobs out of the queue, or end them'
 complete -c gpurun -n '__gpurun_in launch' -l after -x -a '(__gpurun_jobs)' -d 'Join the queue when this detached job has succeeded'
@@ -87,7 +88,7 @@ complete -c gpurun -n __gpurun_at_start -a hold -d 'Reserve GPU memory, with no 
 complete -c gpurun -n '__gpurun_in hold' -l for -x -d 'End the hold after this long'
 complete -c gpurun -n '__gpurun_in hold' -l keep-warm -d 'Run a small kernel twice a second, so that clocks stay up'
 complete -c gpurun -n '__gpurun_in hold' -l for-job -x -d 'Only your jobs of this name draw on the reservation'
-complete -c gpurun -n '__gpurun_in hold' -s m -l min-free -x -d 'Share a GPU that has this much available'
+complete -c gpurun -n '__gpurun_in hold' -s m -l min-free -x -d 'Share a GPU that has this much available, or auto'
 complete -c gpurun -n '__gpurun_in hold' -l up-to -x -d 'With --min-free: promise as much as is available, up to this'
 complete -c gpurun -n '__gpurun_in hold' -s x -l exclusive -d 'Idle and unshared, also with --min-free'
 complete -c gpurun -n '__gpurun_in hold' -s n -l gpus -x -d 'How many GPUs: 2, 2..4 or all'
@@ -109,7 +110,7 @@ complete -c gpurun -n '__gpurun_in pick' -l for -x -d 'Keep the claim this long'
 complete -c gpurun -n '__gpurun_in pick' -l pid -x -d 'Keep the claim as long as this process lives'
 complete -c gpurun -n '__gpurun_in pick' -l ids -x -a 'auto index uuid' -d 'Spelling of the ids'
 complete -c gpurun -n '__gpurun_in pick' -l export -d 'Print all the variables, quoted for eval'
-complete -c gpurun -n '__gpurun_in pick' -s m -l min-free -x -d 'Share a GPU that has this much available'
+complete -c gpurun -n '__gpurun_in pick' -s m -l min-free -x -d 'Share a GPU that has this much available, or auto'
 complete -c gpurun -n '__gpurun_in pick' -l up-to -x -d 'With --min-free: promise as much as is available, up to this'
 complete -c gpurun -n '__gpurun_in pick' -s x -l exclusive -d 'Idle and unshared, also with --min-free'
 complete -c gpurun -n '__gpurun_in pick' -s n -l gpus -x -d 'How many GPUs: 2, 2..4 or all'

@@ -53,6 +53,24 @@ pub fn size(text: &str) -> Parsed<Size> {
     Ok(Size::Mib(Mib((value * scale).ceil() as u64)))
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MinFree {
+    Fixed(Size),
+    /// With the size for where there is nothing to go by.
+    Auto(Option<Size>),
+}
+
+pub fn min_free(text: &str) -> Parsed<MinFree> {
+    let text = text.trim();
+    match text.split_at_checked(4).filter(|(word, _)| word.eq_ignore_ascii_case("auto")) {
+        None => size(text).map(MinFree::Fixed),
+        Some((_, "")) => Ok(MinFree::Auto(None)),
+        Some((_, rest)) => {
+            size(rest.strip_prefix(':').ok_or("write auto, or auto:SIZE as in auto:10G")?).map(Some).map(MinFree::Auto)
+        }
+    }
+}
+
 pub fn duration(text: &str) -> Parsed<Duration> {
     let text = text.trim();
     let seconds =
@@ -105,6 +123,10 @@ pub fn positive_duration(text: &str) -> Parsed<Duration> {
 
 pub fn at_least_one(text: &str) -> Parsed<u32> {
     text.trim().parse().ok().filter(|&number| number > 0).ok_or_else(|| "write a whole number, 1 or more".to_owned())
+}
+
+pub fn whole_number(text: &str) -> Parsed<u32> {
+    text.trim().parse().map_err(|_| "write a whole number, like 3".to_owned())
 }
 
 pub fn percent(text: &str) -> Parsed<u32> {

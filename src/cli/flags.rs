@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 
 use crate::request::{Count, HoldMode, Ids, Limit, Size};
-use crate::values::{self, List};
+use crate::values::{self, List, MinFree};
 
 const USAGE: &str = "gpurun [OPTIONS] [--] COMMAND [ARG]...
        gpurun --follow|--cancel JOB...
@@ -16,6 +16,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   gpurun python train.py                   one idle GPU, all to itself
   gpurun -m 10G python train.py            10 GiB on a GPU that may be shared
+  gpurun -m auto python train.py           as much as it has needed before
   gpurun -n 2..4 --hold ./train.sh         two to four GPUs, safe from snatching
   gpurun -t 1h --fallback-cpu ./eval.sh    after an hour, run without a GPU
   gpurun -d -m 10G python train.py         queue it, and log out
@@ -93,6 +94,14 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "FILE", hide_short_help = true, help_heading = "Launch")]
     pub log: Option<OsString>,
 
+    /// With --detach: queue again with more memory, up to N times, if the job fails after it was refused some
+    ///
+    /// It keeps its id, its log and its place in the queue. No other failure is retried. With a fixed
+    /// --min-free and no --limit=hard, the claim also grows as under auto.
+    #[arg(long, value_name = "N", value_parser = values::whole_number, allow_negative_numbers = true)]
+    #[arg(hide_short_help = true, help_heading = "Launch")]
+    pub retries: Option<u32>,
+
     /// Print a job's log until it ends, and exit with its status
     ///
     /// For several jobs: progress, then a table of those that failed, and status 1 if any did. With
@@ -144,12 +153,16 @@ pub struct LaunchFlags {
 
 #[derive(Args, Debug)]
 pub struct WaitFlags {
-    /// Share a GPU that has this much available
+    /// Share a GPU that has this much available, or auto
     ///
     /// The memory is promised to the job until it exits. Its CUDA context counts towards it, as in
     /// nvidia-smi. Without this option the job gets an idle GPU all to itself.
-    #[arg(short, long, value_name = "SIZE", value_parser = values::size, allow_hyphen_values = true, help_heading = "Request")]
-    pub min_free: Option<Size>,
+    ///
+    /// For a launch, auto asks for as much as the job has needed before, plus a fifth, and raises the
+    /// claim from what is available if the job outgrows it. With nothing to go by, the job gets an
+    /// idle GPU or, with auto:SIZE, that much.
+    #[arg(short, long, value_name = "SIZE", value_parser = values::min_free, allow_hyphen_values = true, help_heading = "Request")]
+    pub min_free: Option<MinFree>,
 
     /// With --min-free: promise as much as is available, up to this
     #[arg(long, value_name = "SIZE", value_parser = values::size, hide_short_help = true, help_heading = "Request")]

@@ -14,7 +14,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, Value
 
 use self::flags::{LaunchFlags, Shell, SubcommandFlags, WaitFlags, Word};
 use crate::commands::hold::Hold;
-use crate::commands::launch::{JobOptions, Launch, Protection};
+use crate::commands::launch::{Auto, JobOptions, Launch, Protection};
 use crate::commands::pick::Pick;
 use crate::commands::status::{Status, StatusForm};
 use crate::error::{Error, Result};
@@ -23,7 +23,7 @@ use crate::request::{Filter, Ids, JobName, Limit, OwnRules, Request, Selector, S
 use crate::sys::startup::variable;
 use crate::text::escape;
 use crate::units::format_duration;
-use crate::values;
+use crate::values::{self, MinFree};
 
 pub enum Action {
     Launch(Box<Launch>),
@@ -128,13 +128,24 @@ fn keeps_history() -> Result<bool> {
 }
 
 fn launch(flags: LaunchFlags) -> Result<Action> {
-    let mut options = wait_options(flags.options)?;
+    let (mut options, auto) = wait_options(flags.options)?;
     if flags.command.is_empty() {
         return Err(Error::failed("no command to run")
             .hint("for example: gpurun --min-free 10G python train.py; see gpurun --help"));
     }
     options.request.gather = flags.hold.is_some() && options.request.count.is_several();
     options.own = OwnRules { first: flags.first, max_jobs: flags.max_jobs, quota: flags.quota };
+    if auto.is_some() && flags.limit.is_some() {
+        return Err(Error::failed("--limit cannot be used with --min-free auto, whose claim grows with the job")
+            .hint("give a size, as in -m 10G --limit=hard, or leave out --limit"));
+    }
+    if flags.retries.is_some() && !flags.detach {
+        return Err(Error::failed("--retries needs --detach")
+            .hint("add -d; `gpurun --follow` then prints the job's output, and exits with its status"));
+    }
+    let retries = flags.retries.unwrap_or(0);
+    let may_grow =
+        auto.is_some() || (retries > 0 && options.request.min_free.is_some() && flags.limit != Some(Limit::Hard));
     if flags.limit == Some(Limit::Hard) && options.request.min_free.is_none() {
         return Err(Error::failed("--limit=hard needs --min-free")
             .hint("say how much the job may have, as in -m 10G --limit=hard"));
@@ -144,6 +155,7 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
     }
     Ok(Action::Launch(Box::new(Launch {
         options,
+        auto,
         job: JobOptions {
             detach: flags.detach,
             log: flags.log,
@@ -151,8 +163,9 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
             max_time: flags.max_time,
             notify: flags.notify,
             keeps_history: keeps_history()?,
+            retries,
         },
-        protection: Protection { hold: flags.hold, limit: flags.limit },
+        protection: Protection { hold: flags.hold, limit: flags.limit, may_grow },
         ids: ids(flags.ids)?,
         fallback_cpu: flags.fallback_cpu,
         second_guess: hints::second_guess(&flags.command),
@@ -163,13 +176,13 @@ fn launch(flags: LaunchFlags) -> Result<Action> {
 fn subcommand(word: Word) -> Result<Action> {
     Ok(match word {
         Word::Hold(flags) => Action::Hold(Hold {
-            options: wait_options(flags.options)?,
+            options: with_fixed_size(flags.options, "hold")?,
             span: flags.span,
             keep_warm: flags.keep_warm,
             for_job: flags.for_job.map(|name| name.to_string_lossy().into_owned()),
         }),
         Word::Pick(flags) => Action::Pick(Pick {
-            options: wait_options(flags.options)?,
+            options: with_fixed_size(flags.options, "pick")?,
             span: flags.span,
             pid: flags.pid,
             ids: ids(flags.ids)?,
@@ -217,11 +230,30 @@ fn selectors(lists: Vec<values::List>, name: &str) -> Result<Vec<Selector>> {
     Ok(or_variable(typed, name, |text| values::list(text).map(|list| list.0))?.unwrap_or_default())
 }
 
-fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
+fn with_fixed_size(flags: WaitFlags, word: &str) -> Result<WaitOptions> {
+    let source = if flags.min_free.is_some() { "--min-free auto" } else { "GPURUN_MIN_FREE=auto" };
+    match wait_options(flags)? {
+        (options, None) => Ok(options),
+        _ => Err(Error::failed(format!("{source} needs a command whose runs it can go by, and {word} has none"))
+            .hint(format!("give a size, as in gpurun {word} -m 10G"))),
+    }
+}
+
+/// Under `auto`, the request has no size yet.
+fn wait_options(flags: WaitFlags) -> Result<(WaitOptions, Option<Auto>)> {
+    let (min_free, auto) = match or_variable(flags.min_free, "GPURUN_MIN_FREE", values::min_free)? {
+        Some(MinFree::Auto(_)) if flags.up_to.is_some() => {
+            return Err(Error::failed("--up-to cannot be used with --min-free auto")
+                .hint("a job that sizes itself by its promise needs a fixed least, as in -m 10G --up-to 40G"));
+        }
+        Some(MinFree::Auto(fallback)) => (None, Some(Auto { fallback })),
+        Some(MinFree::Fixed(size)) => (Some(size), None),
+        None => (None, None),
+    };
     let options = WaitOptions {
         verbosity: verbosity(&flags),
         request: Request {
-            min_free: or_variable(flags.min_free, "GPURUN_MIN_FREE", values::size)?,
+            min_free,
             up_to: flags.up_to,
             exclusive: flags.exclusive,
             count: flags.gpus.unwrap_or_default(),
@@ -246,7 +278,7 @@ fn wait_options(flags: WaitFlags) -> Result<WaitOptions> {
         name: flags.name.map(|name| name.to_string_lossy().into_owned()),
     };
     check_consistent(&options)?;
-    Ok(options)
+    Ok((options, auto))
 }
 
 fn check_consistent(options: &WaitOptions) -> Result<()> {

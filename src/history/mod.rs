@@ -4,12 +4,13 @@
 
 mod lines;
 pub mod log;
+pub mod need;
 pub mod notify;
 mod past;
 mod record;
 pub mod recorder;
 mod store;
 
-pub use self::past::usual_run_time;
-pub use self::record::{EndedBy, GrantedGpu, JobRecord, OsText};
+pub use self::past::{SEARCHED, UNDER_WAY, usual_run_time};
+pub use self::record::{EndedBy, GrantedGpu, JobRecord, OsText, Usage};
 pub use self::store::Store;

@@ -40,6 +40,16 @@ pub struct GrantedGpu {
     pub label: String,
 }
 
+/// What one run did with memory, as the record's fields of like names have it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub peak: Option<Mib>,
+    pub is_exact: bool,
+    pub offered: Option<Mib>,
+    pub wanted: Option<Mib>,
+    pub raised_to: Option<Mib>,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobRecord {
     pub format: u32,
@@ -63,6 +73,24 @@ pub struct JobRecord {
     pub memory_mib: Option<Mib>,
     /// The most that it was seen to have on one GPU.
     pub peak_mib: Option<Mib>,
+    /// The guard measured the peak.
+    #[serde(default)]
+    pub peak_is_exact: bool,
+    /// The most that CUDA had said it could have there, when it reached its peak.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offered_mib: Option<Mib>,
+    /// The most that it would have had on one GPU, had the guard not refused it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wanted_mib: Option<Mib>,
+    /// The most that its claim was raised to on one GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub raised_to_mib: Option<Mib>,
+    /// `-m auto` found that it takes a share of whatever card it sees.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_share: bool,
+    /// How often it has queued again. Of the other fields, only `queued` and `wanted_mib` tell of the earlier runs.
+    #[serde(default)]
+    pub retries: u32,
     /// As a shell gives it: 128 + N for a signal.
     pub status: Option<i32>,
     pub ended_by: Option<EndedBy>,
@@ -73,6 +101,17 @@ impl JobRecord {
     pub fn new(id: Id, name: &str) -> Self {
         let (name, host, boot) = (name.to_owned(), host_name(), boot_id().to_owned());
         Self { format: FORMAT, id, name, host, boot, queued: Timestamp::now(), ..Self::default() }
+    }
+
+    pub fn note_usage(&mut self, usage: Usage) {
+        (self.peak_mib, self.peak_is_exact, self.offered_mib) = (usage.peak, usage.is_exact, usage.offered);
+        (self.wanted_mib, self.raised_to_mib) = (self.wanted_mib.max(usage.wanted), usage.raised_to);
+    }
+
+    /// Makes a waiter again of a job that was refused `wanted`.
+    pub fn requeue(&mut self, wanted: Option<Mib>) {
+        (self.started, self.process, self.gpus, self.memory_mib) = (None, None, Vec::new(), None);
+        (self.wanted_mib, self.retries) = (self.wanted_mib.max(wanted), self.retries + 1);
     }
 
     /// `cause` is what has made it end, where that was gpurun.

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::record::{EndedBy, JobRecord};
+use super::record::{EndedBy, JobRecord, Usage};
 use crate::grant::Id;
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::service::{self, Listener};
 use crate::sys::user::our_uid;
-use crate::units::{Mib, Moment};
+use crate::units::Moment;
 
 /// A caller says what it wants as soon as it has connected.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -35,7 +35,7 @@ pub enum Call {
 /// What only a job's keeper can tell.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Findings {
-    pub peak: Option<Mib>,
+    pub usage: Usage,
     pub ran_out_of_time: bool,
 }
 
@@ -60,7 +60,7 @@ pub fn at_work(ledger: &Path) -> HashSet<Id> {
 pub struct RecorderSocket {
     listener: Option<Listener>,
     followers: Vec<Channel>,
-    was_cancelled: bool,
+    pub was_cancelled: bool,
     pub keeper: Option<Channel>,
 }
 
@@ -98,7 +98,7 @@ impl RecorderSocket {
     /// Completes the record of a job that has ended, and tells those who follow it.
     pub fn conclude(&mut self, job: &mut JobRecord, status: Option<std::process::ExitStatus>, findings: Findings) {
         self.answer(job);
-        job.peak_mib = findings.peak;
+        job.note_usage(findings.usage);
         let cause = findings.ran_out_of_time.then_some(EndedBy::MaxTime);
         job.end(status, cause.or(self.was_cancelled.then_some(EndedBy::Cancel)));
         self.tell_followers(job);

@@ -15,4 +15,6 @@ pub struct JobDescription {
     pub keeps_history: bool,
     /// The keeper holds memory, which only its exit is sure to give back.
     pub holds_memory: bool,
+    /// The job's claim is raised when it outgrows it.
+    pub may_grow: bool,
 }

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::grant::{Id, Uuid};
 use crate::sys::lock::{self, FIRST_BYTE};
 use crate::sys::process::{self, Identity, boot_id};
-use crate::units::Moment;
+use crate::units::{Mib, Moment};
 
 /// How many unlocked claims from other PID namespaces are spared, newest first. One may be a job
 /// that closed its descriptors, which its own namespace still sees alive.
@@ -38,6 +38,18 @@ impl Claim {
     pub fn share_of(&self, gpu: &Uuid) -> Option<(&Share, KeeperState)> {
         let position = self.record.gpus.iter().position(|share| share.uuid == *gpu)?;
         Some((&self.record.gpus[position], self.kept.get(position).copied().unwrap_or_default()))
+    }
+
+    /// For a snapshot that lies between two readings, and may not show memory that only one of them has as held.
+    pub fn credit_only_what_was_held_throughout(now: &mut [Self], then: &[Self]) {
+        for claim in now {
+            let earlier = then.iter().find(|earlier| earlier.id == claim.id);
+            for (share, kept) in claim.record.gpus.iter().zip(&mut claim.kept) {
+                kept.held = kept.held.min(
+                    earlier.and_then(|earlier| earlier.share_of(&share.uuid)).map_or(Mib::ZERO, |(_, kept)| kept.held),
+                );
+            }
+        }
     }
 
     /// Whether this is a reservation of `user`'s on which that user's job of this label may not draw.
@@ -110,7 +122,8 @@ pub fn await_decisions(folder: &Folder, claims: &mut Vec<Claim>, patience: Momen
 fn life(id: Id, entry: &Entry) -> Life {
     let locker = lock::writer(&*entry.file, PROOF_OF_LIFE);
     let over = if locker.is_some() { Life::Dormant } else { Life::Dead };
-    let Some(record) = entry.record().map(clock::localised) else { return over };
+    let record = entry.record().or_else(|| locker.and_then(|_| entry.record_again()));
+    let Some(record) = record.map(clock::localised) else { return over };
     // Another boot id may be another container's, since no lock outlasts a boot.
     let has_our_boot_id = record.boot == boot_id();
     let holder_here = record.holder.filter(Identity::is_in_our_namespace);

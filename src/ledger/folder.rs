@@ -10,7 +10,8 @@ use std::time::{Duration, SystemTime};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
-use nix::sys::stat::{Mode, fstat, fstatat, mkdirat, umask};
+use nix::sys::stat::{Mode, fstat, fstatat, futimens, mkdirat, umask};
+use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use serde::de::DeserializeOwned;
 
@@ -144,6 +145,11 @@ impl Folder {
         fstat(self).ok().map(|stat| (stat.st_mtime, stat.st_mtime_nsec))
     }
 
+    /// Changes the stamp.
+    pub fn touch(&self) {
+        let _ = futimens(self, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
+    }
+
     /// It is no failure if the name is taken, or if the folder was deleted meanwhile.
     pub fn create_empty(&self, name: &str) -> Result<()> {
         match openat(self, name, CAREFULLY | OFlag::O_CREAT | OFlag::O_EXCL, Mode::from_bits_truncate(0o644)) {
@@ -214,7 +220,19 @@ impl Entry {
     }
 
     pub fn record<T: DeserializeOwned>(&self) -> Option<T> {
-        let mut content = vec![0; usize::try_from(self.meta.len()).ok().filter(|_| self.meta.len() <= LARGEST_RECORD)?];
+        self.read(self.meta.len())
+    }
+
+    /// For a record that could not be read, and that its keeper may have been rewriting.
+    pub fn record_again<T: DeserializeOwned>(&self) -> Option<T> {
+        (0..3).find_map(|_| {
+            std::thread::yield_now();
+            self.read(self.file.metadata().ok()?.len())
+        })
+    }
+
+    fn read<T: DeserializeOwned>(&self, length: u64) -> Option<T> {
+        let mut content = vec![0; usize::try_from(length).ok().filter(|_| length <= LARGEST_RECORD)?];
         self.file.read_exact_at(&mut content, 0).ok()?;
         serde_json::from_slice(&content).ok()
     }

@@ -5,6 +5,7 @@
 //! the keeper.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,9 +13,9 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
 use super::folder::{CAREFULLY, Folder};
-use super::format::claim_file;
+use super::format::{ClaimRecord, claim_file};
 use super::locked;
-use crate::grant::Id;
+use crate::grant::{Id, Uuid};
 use crate::sys::lock::{self, Range};
 use crate::units::{Mib, Moment};
 
@@ -27,12 +28,17 @@ pub const AWAITS_PROCESSES: Range = Range { start: 6, len: 1 };
 /// And these while the guard keeps the job's promise as a floor, and as a cap.
 const FLOOR: Range = Range { start: 8, len: 1 };
 const CAP: Range = Range { start: 10, len: 1 };
+/// And this while the guard has seen all of the job's peak.
+const PEAK_IS_EXACT: Range = Range { start: 12, len: 1 };
 /// Where the lock begins whose length is the job's peak in MiB.
 const PEAK: i64 = 1 << 50;
 /// And the one whose length is the second, counted like a `Moment`, at which its GPUs last had load.
 const LAST_LOAD: i64 = 1 << 51;
 /// And the one whose length is the millisecond at which the job is expected to end.
 const EXPECTED_END: Range = Range { start: 1 << 52, len: 1 << 43 };
+/// And those for the second at which its peak last rose by much, and for the MiB that it wanted when it was refused.
+const LAST_RISE: i64 = 1 << 53;
+const WANTED: i64 = 1 << 54;
 const SPAN: i64 = 1 << 30;
 
 fn held_range(share: usize) -> Range {
@@ -61,11 +67,15 @@ pub fn read(file: &File, share: usize) -> KeeperState {
     }
 }
 
-/// What a keeper says of its job. It is for people, and no decision rests on it.
+/// What a keeper says of its job. It is for people and for its owner's guesses. No grant rests on it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct KeeperReport {
     /// The most that the job has had on one GPU.
     pub peak: Option<Mib>,
+    pub peak_is_exact: bool,
+    pub last_rise: Option<Moment>,
+    /// The most that it would have had on one GPU, had the guard not refused it.
+    pub wanted: Option<Mib>,
     /// When one of its GPUs last had load, or else when the keeper began to watch.
     pub last_load: Option<Moment>,
     /// By its owner's past runs. It may have passed.
@@ -77,6 +87,9 @@ pub struct KeeperReport {
 pub fn report(file: &File) -> KeeperReport {
     KeeperReport {
         peak: number(file, PEAK).map(Mib),
+        peak_is_exact: lock::writer(file, PEAK_IS_EXACT).is_some(),
+        last_rise: number(file, LAST_RISE).map(|second| Moment(0) + Duration::from_secs(second)),
+        wanted: number(file, WANTED).map(Mib),
         last_load: number(file, LAST_LOAD).map(|second| Moment(0) + Duration::from_secs(second)),
         expected_end: lock::writer(file, EXPECTED_END)
             .map(|lock| Moment(0) + Duration::from_millis(lock.len.clamp(0, EXPECTED_END.len) as u64)),
@@ -117,6 +130,18 @@ impl KeeperLocks {
         self.set_number(PEAK, peak.0);
     }
 
+    pub fn set_peak_is_exact(&self, is_exact: bool) {
+        self.set(PEAK_IS_EXACT, is_exact);
+    }
+
+    pub fn set_last_rise(&self, moment: Moment) {
+        self.set_number(LAST_RISE, (moment - Moment(0)).as_secs());
+    }
+
+    pub fn set_wanted(&self, wanted: Mib) {
+        self.set_number(WANTED, wanted.0);
+    }
+
     pub fn set_last_load(&self, moment: Moment) {
         self.set_number(LAST_LOAD, (moment - Moment(0)).as_secs());
     }
@@ -141,6 +166,23 @@ impl KeeperLocks {
         if len > 0 {
             let _ = lock::try_lock(&*self.file, Range { start, len });
         }
+    }
+
+    /// Rewrites the record in place, since its file carries the job's locks and ours. It is never made shorter.
+    pub(super) fn raise(&self, gpu: &Uuid, promise: Mib) -> Option<()> {
+        let mut old = vec![0; self.file.metadata().ok()?.len().try_into().ok()?];
+        self.file.read_exact_at(&mut old, 0).ok()?;
+        let mut record: ClaimRecord = serde_json::from_slice(&old).ok()?;
+        let share = record.gpus.iter_mut().find(|share| share.uuid == *gpu)?;
+        share.mib = share.mib.max(promise);
+        // By its time alone, every version sees under the lock that a claim has changed.
+        record.granted = record.granted + Duration::from_nanos(1);
+        let mut new = serde_json::to_vec(&record).ok()?;
+        new.resize(new.len().max(old.len() - 1), b' ');
+        new.push(b'\n');
+        // The room comes first, so that a full disk leaves the old record whole.
+        self.file.write_all_at(&vec![b' '; new.len() - old.len()], old.len() as u64).ok()?;
+        self.file.write_all_at(&new, 0).ok()
     }
 
     /// Shows the claim to be alive on its holder's behalf.

@@ -1,6 +1,6 @@
 //! The machine's shared record of claims and waiters: a folder, with no daemon behind it.
 //!
-//! Anyone may read at any time. Only adding a claim takes the lock.
+//! Anyone may read at any time. Only adding or raising a claim takes the lock.
 
 mod claims;
 pub mod clock;
@@ -34,9 +34,9 @@ use crate::error::Result;
 use crate::grant::{Id, Uuid};
 use crate::settings;
 use crate::sys::lock::{self, FIRST_BYTE};
-use crate::sys::signals::{Deferred, Signals};
+use crate::sys::signals::{Deferred, Signals, first_ready};
 use crate::timing::KEEPER_DECISION;
-use crate::units::Moment;
+use crate::units::{Mib, Moment};
 
 /// `/dev/shm` is emptied at logout, `/run/lock` is not always writable, and SLURM can make `/tmp` private.
 const DEFAULT_PATH: &str = "/var/tmp/gpurun";
@@ -191,6 +191,18 @@ impl Ledger {
     }
 
     pub fn lock(&self, signals: &Signals, until: Moment) -> Result<Locking<'_>> {
+        self.lock_by(until, |next_try| signals.sleep(&[], next_try).map(drop))
+    }
+
+    /// The lock is the whole process's, so no two threads may ask at once.
+    pub fn lock_in_helper(&self, until: Moment) -> Result<Locking<'_>> {
+        self.lock_by(until, |next_try| {
+            first_ready(&[], next_try);
+            Ok(())
+        })
+    }
+
+    fn lock_by(&self, until: Moment, sleep_until: impl Fn(Moment) -> Result<()>) -> Result<Locking<'_>> {
         let path = self.top.path.join("lock");
         let open = |flags: OFlag| {
             openat(
@@ -222,7 +234,7 @@ impl Ledger {
             if until.has_passed() {
                 return Ok(Locking::Blocked(lock::blocker(&file, FIRST_BYTE).and_then(|holder| holder.pid)));
             }
-            signals.sleep(&[], until.min(Moment::after(pause)))?;
+            sleep_until(until.min(Moment::after(pause)))?;
             pause = (pause * 2).min(Duration::from_millis(20));
         }
     }
@@ -238,7 +250,7 @@ impl QueueRecords for Ledger {
     }
 }
 
-/// While this lives, nobody else can add a claim.
+/// While this lives, nobody else can add or raise a claim.
 pub struct Transaction<'a> {
     ledger: &'a Ledger,
     // Fields drop in this order: the lock goes before a pending Ctrl-Z takes effect.
@@ -251,6 +263,12 @@ impl Transaction<'_> {
     pub fn claim(&self, id: Id, record: &ClaimRecord) -> Result<Option<OwnedRecord>> {
         let top = &self.ledger.top;
         Ok(OwnedRecord::publish(top, top, claim_file(id), record)?.filter(OwnedRecord::is_filed))
+    }
+
+    /// Raises the share on `gpu` of the claim that a keeper has `locks` on. `None` if it cannot be written.
+    pub fn raise(&self, locks: &KeeperLocks, gpu: &Uuid, promise: Mib) -> Option<()> {
+        // Keepers that hold what is now promised go by the folder's stamp.
+        locks.raise(gpu, promise).inspect(|()| self.ledger.top.touch())
     }
 
     /// Notes that our user has had a turn. `queue` is in order of arrival.

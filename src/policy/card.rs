@@ -208,6 +208,16 @@ impl<'a> Card<'a> {
         if is_taken || is_occupied || !self.takes_jobs() { Mib::ZERO } else { self.room(Mib::ZERO) }
     }
 
+    /// The new promise of a job that needs `needed` in all. `None` if that would take another's memory.
+    pub fn raised_promise(&self, claim: Id, needed: Mib) -> Option<Mib> {
+        let position = self.position(claim).filter(|_| self.gpu.fault.is_none())?;
+        let unspent = self.parent(position).map_or(Mib::ZERO, |parent| self.unspent(parent));
+        let room = self.room(unspent);
+        let most = self.commitment(position) + if self.is_nested(position) { room.min(unspent) } else { room };
+        // A job that takes its memory bit by bit must not need the ledger's lock for each.
+        (needed <= most).then(|| needed + Mib((needed.0 / 10).min((most - needed).0 / 4)))
+    }
+
     pub fn takes_jobs(&self) -> bool {
         self.gpu.fault.is_none() && !self.is_excluded
     }

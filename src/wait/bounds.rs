@@ -49,7 +49,7 @@ impl Bounds {
         has_waited: bool,
     ) -> Attempt<Self> {
         let (spec, parent) = (limits.spec, enclosing.parent);
-        let (request, quota) = (&spec.options.request, limits.quota(parent));
+        let (request, quota) = (&spec.request(), limits.quota(parent));
         let mut bounds = Self::barring(snapshot, parent, |gpu| limits.bar(parent, gpu));
         if let Err(never) = never::check(request, quota, &bounds.allowed, parent, snapshot) {
             let error = bounds.explain(&never, limits, parent, snapshot);
@@ -102,7 +102,7 @@ impl Bounds {
         let barred = snapshot.gpus.iter().zip(&self.bars).filter(|(_, it)| it.as_ref() == Some(&bar));
         let excluded: Vec<&Gpu> = barred.map(|(gpu, _)| gpu).collect();
         let all: Vec<Uuid> = self.allowed.iter().chain(excluded.iter().map(|gpu| &gpu.uuid)).cloned().collect();
-        match never::check(&limits.spec.options.request, limits.quota(parent), &all, parent, snapshot) {
+        match never::check(&limits.spec.request(), limits.quota(parent), &all, parent, snapshot) {
             Ok(()) => view::never::blame_settings(error, never, &excluded, &bar),
             Err(_) => error,
         }
@@ -115,7 +115,7 @@ impl Bounds {
         replaced: Option<&Claim>,
         snapshot: &Snapshot,
     ) -> Result<Self> {
-        let request = &spec.options.request;
+        let request = &spec.request();
         let Some(size) = request.min_free.filter(|_| snapshot.pids_are_ours) else { return Ok(self) };
         let (callers, (needed, _)) = (spec.callers(), never::bounds(request, &self.allowed, snapshot));
         for (gpu, bar) in snapshot.gpus.iter().zip(&mut self.bars).filter(|(_, bar)| bar.is_none()) {
@@ -151,7 +151,7 @@ impl Bounds {
 
     /// For a claim of our own, where the variable does not bind us to an ancestor's and they leave room for one.
     fn beside(limits: Limits<'_>, enclosing: &Enclosing<'_>, snapshot: &Snapshot) -> Option<Self> {
-        let (request, quota) = (&limits.spec.options.request, limits.quota(None));
+        let (request, quota) = (&limits.spec.request(), limits.quota(None));
         let is_taken = |gpu: &Gpu| !enclosing::leaves_room(&enclosing.ancestors, request, gpu);
         let bounds = Self::barring(snapshot, None, |gpu| {
             limits.bar(None, gpu).or_else(|| is_taken(gpu).then(|| "taken by the enclosing job".to_owned()))

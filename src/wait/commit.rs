@@ -66,7 +66,7 @@ pub fn commit(
     };
     let mut claims = ledger.claims()?;
     if look.taken != planned_on || !are_same(&claims, &look.entries.claims) {
-        credit_only_what_was_held_throughout(&mut claims, &look.entries.claims);
+        Claim::credit_only_what_was_held_throughout(&mut claims, &look.entries.claims);
         look.owners = owners::find(&look.snapshot, &claims);
         look.entries.set_claims(claims);
         decider.recheck(look, us);
@@ -117,17 +117,7 @@ pub fn commit(
 fn are_same(now: &[Claim], then: &[Claim]) -> bool {
     let essence =
         |claim: &Claim| (claim.id, claim.record.granted, claim.kept.iter().map(|kept| kept.held).collect::<Vec<Mib>>());
+    // One that was read while it was being raised may have the new time with the old amount.
     now.iter().map(essence).eq(then.iter().map(essence))
-}
-
-/// The snapshot lies between the two readings, and may not show memory that only one of them has as held.
-fn credit_only_what_was_held_throughout(now: &mut [Claim], then: &[Claim]) {
-    for claim in now {
-        let earlier = then.iter().find(|earlier| earlier.id == claim.id);
-        for (share, kept) in claim.record.gpus.iter().zip(&mut claim.kept) {
-            kept.held = kept.held.min(
-                earlier.and_then(|earlier| earlier.share_of(&share.uuid)).map_or(Mib::ZERO, |(_, kept)| kept.held),
-            );
-        }
-    }
+        && now.iter().zip(then).all(|(a, b)| a.record.gpus == b.record.gpus)
 }

@@ -220,6 +220,16 @@ impl QueueEntry {
         }
     }
 
+    /// Has our user's next waiter of our name look for itself. Others judge it by a guess that may be out of date.
+    pub fn wake_next_of_name(&self, ledger: &Ledger, tickets: &[Ticket]) {
+        /// A record takes time to read, and a queue may have thousands.
+        const SEARCHED: usize = 32;
+        let Waiter { ticket: us, record, .. } = &self.waiter;
+        let later = tickets.iter().filter(|it| it.user == us.user && it.id != us.id && *it > us).take(SEARCHED);
+        let mut awake = later.filter_map(|&ticket| ledger.awake_waiter(ticket).ok()?);
+        awake.find(|it| it.record.label.text() == record.label.text() && wake::send(it.ticket.id, Wake::YourTurn));
+    }
+
     /// Leaves the queue and says so.
     pub fn leave(&mut self, ledger: &Ledger, tickets: &[Ticket]) {
         let us = self.waiter.ticket;

@@ -21,6 +21,7 @@ mod records;
 mod report;
 mod run_time;
 mod schedule;
+mod sizing;
 mod sleep;
 mod spec;
 mod takeover;
@@ -40,7 +41,7 @@ use self::observe::Observer;
 use self::prompt::Waking;
 use self::report::Progress;
 use self::sleep::{Sleeper, Upkeep};
-pub use self::spec::{ClaimSpec, Prerequisite};
+pub use self::spec::{ClaimSpec, Prerequisite, Sizing};
 use crate::error::{ErrorKind, Result};
 use crate::gpu::reader::Reader;
 use crate::ledger::Ledger;
@@ -145,6 +146,9 @@ impl Wait<'_> {
             Commit::Outdated => return Ok(None),
         };
         entry.leave(&look.ledger, &look.entries.tickets);
+        if cx.spec.sizing.is_some() {
+            entry.wake_next_of_name(&look.ledger, &look.entries.tickets);
+        }
         if record.for_job.is_some() {
             // Waiters that asked for the same until now may differ in whether they draw on it.
             entry.wake_our_users(&look.ledger);

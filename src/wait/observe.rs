@@ -8,7 +8,7 @@ use super::enclosing::Enclosing;
 use super::entry::QueueEntry;
 use super::look::Look;
 use super::records::CachedRecords;
-use super::{after, machine};
+use super::{after, machine, sizing};
 use crate::error::Error;
 use crate::gpu::nvidia::nvml::Extras;
 use crate::gpu::reader::Reader;
@@ -66,12 +66,12 @@ impl<'a> Observer<'a> {
             Some(visible) => visible,
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
-        let mut bounds = Bounds::check(
-            Limits { spec: cx.spec, visible, settings: &settings },
-            &enclosing,
-            &snapshot,
-            entry.has_waited(),
-        )?;
+        let limits = Limits { spec: cx.spec, visible, settings: &settings };
+        if let Some(sizing) = cx.spec.sizing {
+            sizing::ask_for(sizing.follow(&ledger, &entries)?, limits, &enclosing, &snapshot);
+            entry.waiter.record.request = Some(cx.spec.request());
+        }
+        let mut bounds = Bounds::check(limits, &enclosing, &snapshot, entry.has_waited())?;
         let replaced = cx.spec.replaced(&entries.claims, &bounds.allowed);
         bounds = bounds.beside_callers(cx.spec, replaced, &snapshot)?;
         if let Some(replaced) = replaced {

@@ -1,6 +1,6 @@
 //! What a wait is for.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -9,10 +9,10 @@ use itertools::Itertools;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Snapshot};
 use crate::grant::{Id, Uuid};
-use crate::ledger::Claim;
 use crate::ledger::format::{ClaimKind, Label};
+use crate::ledger::{Claim, Entries, Ledger};
 use crate::policy::enclosing;
-use crate::request::{HoldMode, Ids, Request, WaitOptions};
+use crate::request::{HoldMode, Ids, Request, Size, WaitOptions};
 use crate::sys::process::{Identity, lineage};
 use crate::sys::signals::first_ready;
 use crate::sys::user::our_uid;
@@ -25,6 +25,12 @@ const SINGLE_LOOK: Duration = Duration::from_secs(20);
 pub trait Prerequisite {
     /// Those that have yet to end. It is cheap, never waits, and fails once one of them has failed.
     fn outstanding(&self) -> Result<Vec<Id>>;
+}
+
+/// A guess at a job's size, which may change while it waits.
+pub trait Sizing {
+    /// The size to ask for now, where `None` is an idle GPU. It waits for a second at most.
+    fn follow(&self, ledger: &Ledger, entries: &Entries) -> Result<Option<Size>>;
 }
 
 /// What to wait for, and what claim to make of it.
@@ -50,6 +56,9 @@ pub struct ClaimSpec<'a> {
     pub usual_run_time: Option<&'a dyn Fn() -> Option<Duration>>,
     /// The jobs that must succeed first.
     pub after: Option<&'a dyn Prerequisite>,
+    pub sizing: Option<&'a dyn Sizing>,
+    /// Set by the wait: what `sizing` has made of the options' request.
+    pub sized: RefCell<Option<Request>>,
     /// Called once the request is known to be possible, and has its place in the queue.
     pub on_queued: &'a dyn Fn(),
     pub ids: Ids,
@@ -81,6 +90,8 @@ impl<'a> ClaimSpec<'a> {
             max_time: None,
             usual_run_time: None,
             after: None,
+            sizing: None,
+            sized: RefCell::new(None),
             on_queued: &|| {},
             ids: Ids::Auto,
             taken: Vec::new(),
@@ -88,6 +99,11 @@ impl<'a> ClaimSpec<'a> {
             request_of_each: None,
             has_too_many_ranks: Cell::new(false),
         }
+    }
+
+    /// What is asked for now.
+    pub fn request(&self) -> Request {
+        self.sized.borrow().as_ref().unwrap_or(&self.options.request).clone()
     }
 
     /// Whether `claim` is our user's pick for the process that this pick is for.

@@ -23,6 +23,7 @@ pub struct JobOptions {
     pub max_time: Option<Duration>,
     pub notify: Option<OsString>,
     pub keeps_history: bool,
+    pub retries: u32,
 }
 
 impl JobOptions {
@@ -54,6 +55,7 @@ impl JobOptions {
             notify: self.notify.as_ref().map(OsText::from),
             keeps_history: self.keeps_history,
             holds_memory: false,
+            may_grow: false,
         }
     }
 }

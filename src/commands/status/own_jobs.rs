@@ -42,7 +42,9 @@ pub fn details(job: Id) -> Vec<(&'static str, String)> {
         Reply::Late | Reply::Gone(_) => None,
     };
     let noted = Store::locate().ok().and_then(|store| store.active_job(job));
-    noted.or_else(ask).map(|job| history::origin(&job)).unwrap_or_default()
+    let wanted = Ledger::open(&Ledger::path()).ok().and_then(|ledger| ledger.keeper_report(job).wanted);
+    let origin = noted.or_else(ask).map(|job| history::origin(&job)).unwrap_or_default();
+    origin.into_iter().chain(wanted.map(|wanted| ("refused", history::refusal(wanted)))).collect()
 }
 
 /// The jobs that `job` stands for among those that have ended, in full. `None` if there are none.

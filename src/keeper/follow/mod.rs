@@ -1,5 +1,6 @@
 //! Keeps a claim alive for as long as its job needs it, which may be longer than the command runs.
 
+pub mod gauge;
 pub mod load;
 mod recording;
 mod time_limit;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::alarm;
 
+use self::gauge::gauge;
 use self::load::LoadWatch;
 use self::recording::Recording;
 use self::time_limit::TimeLimit;
@@ -23,7 +25,7 @@ use crate::history::recorder::Findings;
 use crate::ledger::keeper_locks::KeeperLocks;
 use crate::sys::exit::ExitWatch;
 use crate::sys::process::Identity;
-use crate::units::{Mib, Moment};
+use crate::units::Moment;
 
 /// How long a claim waits for the processes that a command left behind to reach the GPU.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
@@ -48,7 +50,6 @@ pub struct Follower<'a> {
     /// One that is open already. Else NVML is started when it is first needed, which a short job spares us.
     inherited: Option<&'a Driver>,
     opened: OnceCell<Option<Driver>>,
-    peak: Option<Mib>,
     load: Option<LoadWatch>,
 }
 
@@ -64,11 +65,12 @@ impl<'a> Follower<'a> {
         locks.set_undecided(true);
         locks.vouch();
         let (job, exit) = (JobProcesses::new(claim, command), ExitWatch::of(command));
-        Self { claim, job, exit, gpus, locks, inherited: driver, opened: OnceCell::new(), peak: None, load: None }
+        Self { claim, job, exit, gpus, locks, inherited: driver, opened: OnceCell::new(), load: None }
     }
 
     /// Returns when the claim has ended, and the job is recorded or left to be.
     pub fn run(mut self, description: JobDescription) {
+        gauge().floor_may_grow = description.may_grow;
         let limit = description.stops_at.and_then(|stops_at| TimeLimit::start(stops_at, self.job.command, self.claim));
         let is_urgent = description.holds_memory;
         let mut recording = Recording::begin(description, Some(self.locks.clone()));
@@ -78,7 +80,7 @@ impl<'a> Follower<'a> {
             self.await_departure(&mut recording);
         }
         let struck = limit.and_then(TimeLimit::lift);
-        let findings = Findings { peak: self.peak, ran_out_of_time: struck.is_some() };
+        let findings = Findings { usage: gauge().usage(), ran_out_of_time: struck.is_some() };
         if let Some(limit) = struck {
             self.locks.set_undecided(false);
             limit.finish();
@@ -163,14 +165,13 @@ impl<'a> Follower<'a> {
     }
 
     /// `lists` has the processes on each GPU, of which `pids` are the job's.
-    fn note_peak(&mut self, lists: &[Vec<Process>], pids: &[u32]) {
+    fn note_peak(&self, lists: &[Vec<Process>], pids: &[u32]) {
         let used = |list: &Vec<Process>| {
             let own = list.iter().filter(|process| pids.contains(&process.pid));
             own.filter_map(|process| process.used).reduce(|sum, used| sum + used)
         };
-        if let Some(most) = lists.iter().filter_map(used).max().filter(|&most| Some(most) > self.peak) {
-            self.peak = Some(most);
-            self.locks.set_peak(most);
+        if let Some(most) = lists.iter().filter_map(used).max() {
+            gauge().note_polled(most, &self.locks);
         }
     }
 }

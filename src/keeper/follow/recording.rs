@@ -99,7 +99,11 @@ impl Recording {
     /// Call once the claim has ended, since this may be slow.
     pub fn end(self, exit: &ExitWatch, findings: Findings) {
         let mut recorder = match self.role {
-            Role::Reporter(parent) => return parent.send(&findings),
+            Role::Reporter(parent) => {
+                parent.send(&findings);
+                // It closes as we exit, which a retry has to wait for.
+                return std::mem::forget(parent);
+            }
             Role::Recorder(recorder) => *recorder,
         };
         let JobDescription { mut job, keeps_history, holds_memory, .. } = self.description;

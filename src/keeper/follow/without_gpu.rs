@@ -41,6 +41,6 @@ impl JobDescription {
         }
         let ran_out_of_time = limit.and_then(TimeLimit::lift).map(TimeLimit::finish).is_some();
         recording.check_parent();
-        recording.end(&exit, Findings { peak: None, ran_out_of_time });
+        recording.end(&exit, Findings { ran_out_of_time, ..Findings::default() });
     }
 }

@@ -5,13 +5,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::floor::Floor;
+use super::growth;
 use super::in_force::{InForce, Protections};
 use super::neighbours::{Lender, Neighbours};
 use super::unreached::{Sighting, Unreached};
 use super::usage::Usage;
 use crate::gpu::nvidia::nvml::Unit;
+use crate::grant::Id;
 use crate::guard::wire::{Question, Reply, Request};
 use crate::keeper::awaited_job::GpuReading;
+use crate::keeper::follow::gauge::gauge;
 use crate::keeper::held_gpu::{ALERT, HeldGpu};
 use crate::keeper::protocol::GuardOrder;
 use crate::ledger::format::Share;
@@ -50,7 +53,14 @@ pub struct Exchange {
 }
 
 pub struct GuardedGpu {
+    claim: Id,
     share: &'static Share,
+    /// The share's amount, or what that has been raised to.
+    promise: Mib,
+    /// Until then, other keepers may still hold memory that a raise has given to the job.
+    handed_over: Moment,
+    /// The most that the job could have here, by what CUDA last told it.
+    offered: Option<Mib>,
     position: usize,
     is_capped: bool,
     unit: &'static Unit,
@@ -82,7 +92,11 @@ impl GuardedGpu {
         let lender = neighbours.lender();
         let before = GpuReading::of(unit, pids_are_ours, holding.held());
         Self {
+            claim: order.claim,
             share,
+            promise: share.mib,
+            handed_over: Moment(0),
+            offered: None,
             position,
             is_capped: order.is_capped,
             unit,
@@ -113,8 +127,10 @@ impl GuardedGpu {
                 exchange.free = now.free - amount;
                 reply.is_yes = self.may_take(amount, now.free);
                 if reply.is_yes {
-                    self.usage.allow(pid, allocated + amount);
+                    self.usage.allow(pid, allocated, amount);
                     self.make_way(amount, now);
+                } else {
+                    gauge().note_refusal(self.usage.allocated() + amount, &self.in_force.locks);
                 }
             }
             Question::Give => {
@@ -126,7 +142,9 @@ impl GuardedGpu {
             Question::Measure => {
                 exchange.free = if self.usage.has(pid) { self.hear_from(pid, allocated) } else { self.read() }.free;
                 reply.free = self.most_free().map_or(u64::MAX, Mib::bytes);
-                reply.total = if self.is_capped { self.share.mib.bytes() } else { u64::MAX };
+                reply.total = if self.is_capped { self.promise.bytes() } else { u64::MAX };
+                let told = Mib::from_bytes(reply.free).min(exchange.free + self.holding.held());
+                self.offered = Some(self.usage.allocated() + told);
             }
             Question::Short => reply.is_yes = self.release_more(amount, exchange),
             Question::Done if first == Question::Measure && !self.usage.has(pid) => {}
@@ -159,6 +177,7 @@ impl GuardedGpu {
     pub fn review(&mut self, is_busy: bool) -> Duration {
         let now = self.read();
         self.usage.observe(&now.used);
+        self.note_use();
         let guarded = self.usage.pids();
         self.sighting = self.unreached.observe(&now, &guarded, || self.neighbours.claims());
         let possible = Protections { floor: self.sighting == Sighting::None, cap: self.sighting != Sighting::Certain };
@@ -193,7 +212,13 @@ impl GuardedGpu {
 
     /// What the job has yet to take of its promise.
     fn left(&self) -> Mib {
-        self.share.mib - self.usage.total()
+        self.promise - self.usage.total()
+    }
+
+    fn note_use(&self) {
+        if let used @ Mib(1..) = self.usage.allocated() {
+            gauge().note_guarded(used, self.offered, &self.in_force.locks);
+        }
     }
 
     /// The floor, unless it is out of use for now.
@@ -208,7 +233,7 @@ impl GuardedGpu {
     fn hear_from(&mut self, pid: u32, allocated: Mib) -> GpuReading {
         let now = self.read();
         self.usage.observe(&now.used);
-        self.usage.allow(pid, allocated);
+        self.usage.allow(pid, allocated, Mib::ZERO);
         self.usage.measure_overhead(pid, &now.used);
         now
     }
@@ -225,7 +250,26 @@ impl GuardedGpu {
     fn may_take(&mut self, amount: Mib, free: Mib) -> bool {
         // What cannot succeed must not make us let go of everything.
         let is_hopeless = self.own_floor().is_some_and(|floor| amount > free + floor.held());
-        !is_hopeless && (amount <= self.left() || self.most_free().is_none_or(|most| amount <= most))
+        !is_hopeless && (amount <= self.left() || self.may_exceed_promise(amount))
+    }
+
+    fn may_exceed_promise(&mut self, amount: Mib) -> bool {
+        // A guard that is neither cap nor floor has no other purpose.
+        let grows = !self.is_capped && (!matches!(self.holding, Holding::Floor(_)) || gauge().floor_may_grow);
+        if !grows || self.share.whole {
+            return self.most_free().is_none_or(|most| amount <= most);
+        }
+        let (needed, locks) = (self.usage.total() + amount, &self.in_force.locks);
+        let Some(raised) = growth::raise(self.claim, &self.share.uuid, needed, &mut self.neighbours, locks) else {
+            return false;
+        };
+        self.promise = raised.promise;
+        self.handed_over = if raised.may_be_held { Moment::after(LENDER_PATIENCE) } else { Moment(0) };
+        gauge().note_raise(self.promise);
+        if let Holding::Floor(floor) = &mut self.holding {
+            floor.raise(self.promise);
+        }
+        true
     }
 
     fn make_way(&mut self, amount: Mib, now: GpuReading) {
@@ -243,6 +287,17 @@ impl GuardedGpu {
             std::thread::sleep(Duration::from_millis(1));
             return !(since + LENDER_PATIENCE).has_passed();
         }
+        if self.release_from_floor(amount, exchange) {
+            return true;
+        }
+        let is_worth_waiting = !self.handed_over.has_passed();
+        if is_worth_waiting {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        is_worth_waiting
+    }
+
+    fn release_from_floor(&mut self, amount: Mib, exchange: &mut Exchange) -> bool {
         let Holding::Floor(floor) = &mut self.holding else { return false };
         // It doubles, since the driver may need more than it has free, and a neighbour may be taking it too.
         let missing = amount - self.unit.memory().unwrap_or_default().free;
@@ -253,13 +308,14 @@ impl GuardedGpu {
 
     /// Returns how much the process may take or free without asking.
     fn finish(&mut self, pid: u32, allocated: Mib, exchange: &Exchange) -> Mib {
-        self.usage.allow(pid, allocated);
+        self.usage.allow(pid, allocated, Mib::ZERO);
         // Only the driver knows how much a call has taken that it refused at first.
         if exchange.short_since.is_some() {
             self.hear_from(pid, allocated);
         }
         let slack = if exchange.free >= PLENTY && self.left() >= PLENTY { SLACK } else { Mib::ZERO };
-        self.usage.allow(pid, allocated + slack);
+        self.usage.allow(pid, allocated, slack);
+        self.note_use();
         let used = self.usage.total();
         self.own_floor().into_iter().for_each(|floor| floor.settle(used));
         slack

@@ -13,7 +13,7 @@ pub struct Protections {
 }
 
 pub struct InForce {
-    locks: KeeperLocks,
+    pub locks: KeeperLocks,
     ordered: Protections,
     by_share: Mutex<Vec<Protections>>,
 }

@@ -2,6 +2,7 @@
 
 mod floor;
 mod gpu;
+mod growth;
 mod in_force;
 mod neighbours;
 mod server;

@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
-use crate::gpu::nvidia::nvml::Surroundings;
-use crate::gpu::nvidia::nvml::{Driver, Extras};
+use crate::gpu::Snapshot;
+use crate::gpu::nvidia::nvml::{Driver, Extras, Surroundings};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Share};
 use crate::ledger::{Claim, Entries, Ledger};
@@ -55,17 +55,26 @@ impl Neighbours {
         std::mem::replace(&mut self.stamp, stamp) != stamp
     }
 
-    /// `None` if that cannot be told.
-    pub fn room(&mut self) -> Option<Room> {
+    pub fn ledger(&self) -> Option<Ledger> {
+        Ledger::open(self.ledger).ok()
+    }
+
+    /// Of this GPU alone.
+    pub fn snapshot(&mut self) -> Option<Snapshot> {
         let gpu = &self.share.uuid;
         self.driver.get_or_init(|| {
             let mut driver = Driver::open().ok()?;
             driver.units.retain(|unit| unit.uuid == *gpu);
             Some(driver)
         });
-        let ledger = Ledger::open(self.ledger).ok()?;
+        Some(self.driver.get_mut()?.as_mut()?.snapshot(Extras::default(), Surroundings::default()))
+    }
+
+    /// `None` if that cannot be told.
+    pub fn room(&mut self) -> Option<Room> {
+        let (ledger, gpu) = (self.ledger()?, &self.share.uuid);
         let entries = Entries { claims: ledger.claims().ok()?, ..Entries::default() };
-        let snapshot = self.driver.get_mut()?.as_mut()?.snapshot(Extras::default(), Surroundings::default());
+        let snapshot = self.snapshot()?;
         let owners = &owners::find(&snapshot, &entries.claims);
         let input =
             PolicyInput { snapshot: &snapshot, entries: &entries, records: &ledger, owners, now: Moment::now() };

@@ -15,6 +15,7 @@ const UNLISTED: Mib = Mib(8);
 struct Process {
     identity: Identity,
     exit: Option<OwnedFd>,
+    allocated: Mib,
     /// What it has allocated, or may allocate without asking.
     allowed: Mib,
     /// What the driver lists beyond what it has allocated.
@@ -30,6 +31,12 @@ pub struct Usage(HashMap<u32, Process>);
 impl Usage {
     pub fn total(&self) -> Mib {
         self.0.values().map(|it| (it.allowed + it.overhead).max(it.listed.unwrap_or_default())).sum()
+    }
+
+    /// What they have now, as the driver would list it.
+    pub fn allocated(&self) -> Mib {
+        let of = |it: &Process| (it.allocated + (it.overhead - UNLISTED)).max(it.listed.unwrap_or_default() - UNLISTED);
+        self.0.values().map(of).sum()
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -49,17 +56,19 @@ impl Usage {
         self.0.values().filter_map(|process| process.exit.as_ref()).map(AsFd::as_fd)
     }
 
-    /// Replaces what was known of the process's own allocations.
-    pub fn allow(&mut self, pid: u32, allowed: Mib) {
+    /// Replaces what was known of the process's own allocations. It may take `more` without asking again.
+    pub fn allow(&mut self, pid: u32, allocated: Mib, more: Mib) {
+        let allowed = allocated + more;
         let process = self.0.entry(pid).or_insert_with(|| Process {
             identity: Identity::of(pid),
             exit: pidfd(pid).ok(),
+            allocated,
             allowed,
             overhead: Mib::ZERO,
             listed: None,
             was_listed: false,
         });
-        (process.allowed, process.listed) = (allowed, None);
+        (process.allocated, process.allowed, process.listed) = (allocated, allowed, None);
     }
 
     /// For a process that waits for our answer, so that `listed` is of the same moment as its own books.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::history::{EndedBy, JobRecord, OsText};
 use crate::text::escape;
-use crate::units::format_duration;
+use crate::units::{Mib, format_duration};
 
 /// This many of an id's first digits stand for it.
 pub const SHORT_ID: usize = 8;
@@ -63,6 +63,10 @@ pub fn origin(job: &JobRecord) -> Vec<(&'static str, String)> {
     std::iter::once(("command", command(job))).chain(paths).collect()
 }
 
+pub fn refusal(wanted: Mib) -> String {
+    format!("when it wanted {wanted} in all")
+}
+
 pub fn in_full(job: &JobRecord) -> String {
     let time = |time: Timestamp| local(time, "%Y-%m-%d %H:%M:%S");
     let ending = match job.status.filter(|_| job.ended_by != Some(EndedBy::Exit)) {
@@ -78,7 +82,10 @@ pub fn in_full(job: &JobRecord) -> String {
         ("ran", job.ran().map(span)),
         ("GPUs", gpus(job)),
         ("claim", job.memory_mib.map(|amount| amount.to_string())),
+        ("raised", job.raised_to_mib.map(|amount| format!("to {amount}"))),
         ("peak", job.peak_mib.map(|amount| amount.to_string())),
+        ("refused", job.wanted_mib.map(refusal)),
+        ("retries", (job.retries > 0).then(|| job.retries.to_string())),
         ("ended", Some(ending)),
     ];
     let facts = origin(job).into_iter().chain(course.into_iter().filter_map(|(label, text)| Some((label, text?))));
@@ -99,6 +106,10 @@ pub fn json(job: &JobRecord) -> Value {
         "ran_s": job.ran().map(|span| span.as_secs()),
         "memory_mib": job.memory_mib,
         "peak_mib": job.peak_mib,
+        "peak_is_exact": job.peak_is_exact,
+        "raised_to_mib": job.raised_to_mib,
+        "wanted_mib": job.wanted_mib,
+        "retries": job.retries,
         "status": job.status,
         "ended_by": job.ended_by,
         "log": job.log.as_ref().map(OsText::escaped),

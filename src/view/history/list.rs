@@ -43,9 +43,7 @@ pub fn page(jobs: &[JobRecord], canvas: Canvas) -> String {
 
 fn row(job: &JobRecord, here: &str, columns: usize) -> [String; 8] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-    let gib = |amount: Option<Mib>| {
-        or_dash(amount.map(|amount| format!("{}.{}G", amount.0 / 1024, amount.0 % 1024 * 10 / 1024)))
-    };
+    let gib = |amount: Option<Mib>| or_dash(amount.map(in_gib));
     let host = (job.host != here).then(|| format!("{}:", escape(&job.host, (columns / 8).min(64))));
     let is_narrow = columns < 120;
     [
@@ -54,10 +52,20 @@ fn row(job: &JobRecord, here: &str, columns: usize) -> [String; 8] {
         or_dash(job.started.map(|time| local(time, if is_narrow { "%m-%d %H:%M" } else { "%Y-%m-%d %H:%M" }))),
         host.unwrap_or_default() + &clip(&or_dash(gpus(job)), columns / 10),
         or_dash(job.ran().map(span)),
-        format!("{}/{}", gib(job.peak_mib), gib(job.memory_mib)),
-        outcome(job),
+        format!("{}/{}", gib(job.peak_mib), gib(job.raised_to_mib.or(job.memory_mib))),
+        ending(job),
         command(job),
     ]
+}
+
+fn in_gib(amount: Mib) -> String {
+    format!("{}.{}G", amount.0 / 1024, amount.0 % 1024 * 10 / 1024)
+}
+
+/// With the refusal that may explain a failure.
+fn ending(job: &JobRecord) -> String {
+    let refusal = job.wanted_mib.filter(|_| !job.has_succeeded()).map(|wanted| format!(", refused {}", in_gib(wanted)));
+    outcome(job) + &refusal.unwrap_or_default()
 }
 
 /// For instance `40 jobs: 30 waiting, 4 running, 5 succeeded, 1 failed`.
@@ -76,7 +84,7 @@ pub fn progress(jobs: &[&JobRecord]) -> String {
 pub fn failures(jobs: &[&JobRecord]) -> String {
     let row = |job: &&JobRecord| {
         let log = job.log.as_ref().map_or("-".to_owned(), OsText::escaped);
-        [job.id.to_string(), outcome(job), log, command(job)]
+        [job.id.to_string(), ending(job), log, command(job)]
     };
     aligned(["JOB", "ENDED", "LOG", "COMMAND"], jobs.iter().map(row)).into_iter().map(|line| line + "\n").collect()
 }

@@ -3,5 +3,5 @@
 mod job;
 mod list;
 
-pub use self::job::{SHORT_ID, in_full, json, origin, outcome, title};
+pub use self::job::{SHORT_ID, in_full, json, origin, outcome, refusal, title};
 pub use self::list::{failures, page, progress, room};

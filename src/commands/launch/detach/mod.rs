@@ -4,16 +4,19 @@
 
 mod parent;
 mod protocol;
+mod retry;
 
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::os::fd::RawFd;
 
-use self::protocol::{Answer, Step};
+use self::protocol::{Answer, Claimed, Step};
+pub use self::retry::Retry;
 use super::job::JobOptions;
 use crate::error::{Error, Result};
 use crate::history::JobRecord;
 use crate::history::log::Log;
+use crate::ledger::format::ClaimRecord;
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::detach::{self, Forked};
 use crate::units::Moment;
@@ -26,7 +29,7 @@ pub enum Side {
     Job(Detached),
 }
 
-/// Returns in the caller, and again in the job's process.
+/// Returns in the caller, and again in the job's process. That is a new one for each retry.
 pub fn split(job: &mut JobRecord, options: &JobOptions, command: &[OsString]) -> Result<Side> {
     let log = Log::open(options.log.as_deref(), job.id, &job.name)?;
     job.log = Some(log.path.clone().into());
@@ -36,8 +39,8 @@ pub fn split(job: &mut JobRecord, options: &JobOptions, command: &[OsString]) ->
             detach::reset_signals();
             // Whoever reads the other end of a pipe would otherwise wait for the job.
             detach::close_inherited(&named_descriptors(command));
-            let parent = parent::run(job, options, &log, caller);
-            Ok(Side::Job(Detached { parent, has_left_terminal: Cell::new(false) }))
+            let (parent, retry) = parent::run(job, options, &log, caller);
+            Ok(Side::Job(Detached { parent, retry, has_left_terminal: Cell::new(false) }))
         }
     }
 }
@@ -76,6 +79,7 @@ impl Caller {
 /// The job's own process, until the exec.
 pub struct Detached {
     parent: Channel,
+    pub retry: Option<Retry>,
     has_left_terminal: Cell<bool>,
 }
 
@@ -86,9 +90,11 @@ impl Detached {
         }
     }
 
-    pub fn starting(&self, job: &JobRecord) {
+    pub fn starting(&self, job: &JobRecord, claim: Option<&ClaimRecord>) {
+        let claimed =
+            claim.map(|it| Claimed { arrived: it.place.arrived, is_whole: it.gpus.iter().all(|share| share.whole) });
         self.leave_terminal();
-        self.parent.send(&Step::Starting(Box::new(job.clone())));
+        self.parent.send(&Step::Starting(Box::new(job.clone()), claimed));
     }
 
     /// From now on our messages go to the log. Returns whether they did not before.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::protocol::{Answer, Step};
+use super::protocol::{Answer, Claimed, Step};
+use super::retry::Retry;
 use crate::commands::launch::job::JobOptions;
 use crate::error::{Error, Result};
 use crate::history::log::Log;
@@ -16,6 +17,7 @@ use crate::history::recorder::{Findings, RecorderSocket};
 use crate::history::{JobRecord, OsText, Store, usual_run_time};
 use crate::ledger::Ledger;
 use crate::ledger::keeper_locks::KeeperLocks;
+use crate::request::Verbosity;
 use crate::sys::channel::{Channel, Reply};
 use crate::sys::detach::{self, ChildExits, Forked};
 use crate::sys::helper;
@@ -23,10 +25,12 @@ use crate::sys::process::Identity;
 use crate::sys::signals::first_ready;
 use crate::sys::startup::set_title;
 use crate::units::Moment;
-use crate::view::reporter;
+use crate::view::reporter::{self, Reporter};
 
 /// A keeper calls as its job starts. One that has not by this long after the command's end is gone.
 const KEEPER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a retry waits for the last run's keeper to exit, whose sockets have the names that the next one needs.
+const KEEPER_EXIT: Duration = Duration::from_secs(10);
 
 struct Parent {
     job: JobRecord,
@@ -39,10 +43,11 @@ struct Parent {
     caller: Option<Channel>,
     /// They say when the job is expected to end.
     locks: Option<KeeperLocks>,
+    claimed: Option<Claimed>,
 }
 
-/// Returns only in the job's own process, with its channel to the parent.
-pub fn run(job: &JobRecord, options: &JobOptions, log: &Log, caller: Channel) -> Channel {
+/// Returns only in the job's own process, with its channel to the parent. For a retry, `job` is brought up to date.
+pub fn run(job: &mut JobRecord, options: &JobOptions, log: &Log, caller: Channel) -> (Channel, Option<Retry>) {
     let prepared = Parent::new(job, options, log).and_then(|parent| match detach::fork_session() {
         Ok(forked) => Ok((parent, forked)),
         Err(error) => {
@@ -53,12 +58,18 @@ pub fn run(job: &JobRecord, options: &JobOptions, log: &Log, caller: Channel) ->
     match prepared {
         Ok((_, Forked::Child(parent))) => {
             detach::reset_signals();
-            return parent;
+            return (parent, None);
         }
         Ok((parent, Forked::Parent { child, channel })) => {
             set_title(c"gpurun-parent");
             detach::send_stderr_to_stdout();
-            Parent { caller: Some(caller), ..parent }.serve(child, channel);
+            let parent = Parent { caller: Some(caller), ..parent };
+            if let Some((again, channel, retry)) = parent.serve(child, channel, options.retries) {
+                set_title(c"gpurun");
+                detach::reset_signals();
+                *job = again;
+                return (channel, Some(retry));
+            }
         }
         Err(error) => {
             reporter::report(&error);
@@ -76,18 +87,54 @@ impl Parent {
         let store = options.keeps_history.then(Store::locate).transpose()?;
         store.iter().try_for_each(|store| store.begin(&job).inspect_err(|_| store.forget(job.id)))?;
         let notifier = Notifier::new(options.notify.as_ref().map(OsText::from));
-        Ok(Self { job, store, socket, notifier, exits, caller: None, locks: None })
+        Ok(Self { job, store, socket, notifier, exits, caller: None, locks: None, claimed: None })
     }
 
-    fn serve(mut self, child: u32, channel: Channel) {
-        self.job.process = Some(Identity::of(child));
-        let status = self.await_command(child, channel);
-        if let Some(caller) = self.caller.take() {
-            self.store.inspect(|store| store.forget(self.job.id));
-            drop(self.socket);
-            return caller.send(&Answer::Refused(status.code().unwrap_or(128 + status.signal().unwrap_or(0))));
+    /// Returns something only in the process of a retry.
+    fn serve(mut self, mut child: u32, mut channel: Channel, retries: u32) -> Option<(JobRecord, Channel, Retry)> {
+        loop {
+            self.job.process = Some(Identity::of(child));
+            let status = self.await_command(child, channel);
+            if let Some(caller) = self.caller.take() {
+                self.store.inspect(|store| store.forget(self.job.id));
+                drop(self.socket);
+                caller.send(&Answer::Refused(status.code().unwrap_or(128 + status.signal().unwrap_or(0))));
+                return None;
+            }
+            let findings = if self.job.started.is_some() { self.await_keeper() } else { Findings::default() };
+            self.locks = None;
+            let retry = self.claimed.take().and_then(|it| Retry::after(&self.job, it, status, findings, retries));
+            let Some((retry, forked)) = retry.and_then(|retry| Some((retry, self.fork_again()?))) else {
+                self.finish(status, findings);
+                return None;
+            };
+            self.job.requeue(findings.usage.wanted);
+            match forked {
+                Forked::Child(parent) => {
+                    let size = retry.size.map_or("a whole card".to_owned(), |size| size.to_string());
+                    let (wanted, number) = (findings.usage.wanted.unwrap_or_default(), self.job.retries);
+                    Reporter::new(Verbosity::Normal).say(&format!(
+                        "the job failed after it was refused {wanted}; retry {number} of {retries} asks for {size}"
+                    ));
+                    return Some((self.job, parent, retry));
+                }
+                Forked::Parent { child: next, channel: its_channel } => (child, channel) = (next, its_channel),
+            }
+            self.socket.tell_followers(&self.job);
         }
-        let findings = if self.job.started.is_some() { self.await_keeper() } else { Findings::default() };
+    }
+
+    /// `None` if the job has been cancelled, or there can be no new process.
+    fn fork_again(&mut self) -> Option<Forked> {
+        self.socket.keeper.take().map(|mut keeper| keeper.listen::<()>(Moment::after(KEEPER_EXIT)));
+        self.socket.answer(&self.job);
+        (!self.socket.was_cancelled).then(|| detach::fork_session().inspect_err(reporter::report).ok())?
+    }
+
+    fn finish(mut self, status: ExitStatus, findings: Findings) {
+        if let Some(wanted) = findings.usage.wanted.filter(|_| !status.success()) {
+            reporter::report(&Error::failed(format!("the job was refused memory when it wanted {wanted} in all")));
+        }
         if findings.ran_out_of_time {
             reporter::report(&Error::failed("the job was ended, since its --max-time had run out"));
         }
@@ -122,19 +169,25 @@ impl Parent {
                 is_withdrawn = true;
             }
             self.socket.answer(&self.job);
+            // Between two runs it had no place in the ledger, where it would have been found.
+            if self.socket.was_cancelled && self.job.retries > 0 && self.job.started.is_none() {
+                self.job.process.inspect(|process| process.signal(Signal::SIGTERM));
+            }
             self.notifier.reap();
         }
     }
 
     fn advance(&mut self, step: Step) {
-        let Step::Starting(job) = step else {
+        let Step::Starting(job, claimed) = step else {
             self.caller.take().inspect(|caller| caller.send(&Answer::Queued));
             return self.note();
         };
-        self.job = JobRecord { recorder: self.job.recorder, ..*job };
+        (self.job, self.claimed) = (JobRecord { recorder: self.job.recorder, ..*job }, claimed);
         self.caller.take().inspect(|caller| caller.send(&Answer::Started));
         self.socket.tell_followers(&self.job);
-        self.notifier.started(&self.job);
+        if self.job.retries == 0 {
+            self.notifier.started(&self.job);
+        }
         let started = Moment::now();
         self.note();
         self.locks = self.publish_expected_end(started);

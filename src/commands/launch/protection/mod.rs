@@ -21,6 +21,8 @@ use crate::wait::Granted;
 pub struct Protection {
     pub hold: Option<HoldMode>,
     pub limit: Option<Limit>,
+    /// The guard measures the job, and raises its claim when it outgrows it.
+    pub may_grow: bool,
 }
 
 impl Protection {
@@ -39,7 +41,7 @@ impl Protection {
             in_force.hold = None;
         }
         let mut guard_variables = Vec::new();
-        if !in_force.guarantee().is_empty() {
+        if in_force.may_grow || !in_force.guarantee().is_empty() {
             match in_force.start_guard(granted, keeper, signals)? {
                 Ok(library) => guard_variables = loader::variables(&library, granted.id, command),
                 Err(cause) => in_force = in_force.without_guard(&cause, reporter),
@@ -58,7 +60,7 @@ impl Protection {
             if let Some(ending) = keeper.guard(HoldPurpose::Job(mode), signals)? {
                 reporter.warn(&format!("the command starts without a hold: its keeper {ending}"));
                 (in_force, guard_variables) =
-                    (Self { hold: None, limit: in_force.limit.and(Some(Limit::Soft)) }, Vec::new());
+                    (Self { hold: None, limit: in_force.limit.and(Some(Limit::Soft)), may_grow: false }, Vec::new());
             }
         }
         if in_force.limit == Some(Limit::Soft) {
@@ -68,7 +70,7 @@ impl Protection {
         Ok(in_force.guarantee())
     }
 
-    /// Empty where the guard is not needed.
+    /// Empty where the guard keeps no promise.
     fn guarantee(self) -> &'static str {
         match (self.hold == Some(HoldMode::UntilExit), self.limit == Some(Limit::Hard)) {
             (true, true) => ", guarded as floor and cap",
@@ -98,8 +100,14 @@ impl Protection {
         let instead =
             [has_floor.then_some("--hold=between-steps"), (self.limit == Some(Limit::Hard)).then_some("--limit")];
         let instead = instead.into_iter().flatten().join(" and ");
-        reporter.warn(&format!("the guard cannot be used: {cause}; the job runs with {instead} instead"));
+        if !instead.is_empty() {
+            reporter.warn(&format!("the guard cannot be used: {cause}; the job runs with {instead} instead"));
+        } else if reporter.is_verbose() {
+            reporter
+                .say(&format!("the guard cannot be used: {cause}; the peak is polled, and the claim stays as it is"));
+        }
         Self {
+            may_grow: false,
             hold: if has_floor { Some(HoldMode::BetweenSteps) } else { self.hold },
             limit: self.limit.and(Some(Limit::Soft)),
         }

@@ -1,0 +1,88 @@
+//! What a keeper has measured of its job's memory, by polling and through the guard.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::history::Usage;
+use crate::ledger::keeper_locks::KeeperLocks;
+use crate::units::{Mib, Moment};
+
+/// The guard's peak and the driver's differ by what a process may take without asking.
+const AGREEMENT: Mib = Mib(64);
+
+/// A keeper has one job, and each of its threads may learn something of it.
+static GAUGE: Mutex<Gauge> = Mutex::new(Gauge {
+    polled: None,
+    guarded: None,
+    offered: None,
+    wanted: None,
+    raised_to: None,
+    level: Mib::ZERO,
+    floor_may_grow: false,
+});
+
+pub struct Gauge {
+    polled: Option<Mib>,
+    guarded: Option<Mib>,
+    offered: Option<Mib>,
+    wanted: Option<Mib>,
+    raised_to: Option<Mib>,
+    /// The peak when it last rose by more than a twentieth.
+    level: Mib,
+    pub floor_may_grow: bool,
+}
+
+pub fn gauge() -> MutexGuard<'static, Gauge> {
+    GAUGE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gauge {
+    pub fn note_polled(&mut self, used: Mib, locks: &KeeperLocks) {
+        if Some(used) > self.polled {
+            self.polled = Some(used);
+            self.publish(locks);
+        }
+    }
+
+    /// `offered` is the most that the job could have on that GPU, by what CUDA last told it.
+    pub fn note_guarded(&mut self, used: Mib, offered: Option<Mib>, locks: &KeeperLocks) {
+        if Some(used) > self.guarded {
+            (self.guarded, self.offered) = (Some(used), offered);
+            self.publish(locks);
+        }
+    }
+
+    pub fn note_refusal(&mut self, wanted: Mib, locks: &KeeperLocks) {
+        if Some(wanted) > self.wanted {
+            self.wanted = Some(wanted);
+            locks.set_wanted(wanted);
+        }
+    }
+
+    pub fn note_raise(&mut self, promise: Mib) {
+        self.raised_to = self.raised_to.max(Some(promise));
+    }
+
+    pub fn usage(&self) -> Usage {
+        let Self { offered, wanted, raised_to, .. } = *self;
+        Usage { peak: self.peak(), is_exact: self.is_exact(), offered, wanted, raised_to }
+    }
+
+    fn peak(&self) -> Option<Mib> {
+        self.polled.max(self.guarded)
+    }
+
+    /// It is not where the driver has listed processes that the guard does not reach.
+    fn is_exact(&self) -> bool {
+        self.guarded.is_some_and(|guarded| Some(guarded + AGREEMENT) >= self.polled)
+    }
+
+    fn publish(&mut self, locks: &KeeperLocks) {
+        let peak = self.peak().unwrap_or_default();
+        locks.set_peak(peak);
+        locks.set_peak_is_exact(self.is_exact());
+        if peak > self.level + Mib(self.level.0 / 20) {
+            self.level = peak;
+            locks.set_last_rise(Moment::now());
+        }
+    }
+}
