@@ -143,9 +143,7 @@ fn after_a_reboot_the_jobs_that_waited_or_ran_are_lost_and_have_their_commands()
 #[test]
 fn a_home_that_hangs_delays_no_job_and_keeps_no_memory() {
     let host = Host::for_jobs(["24G"]);
-    // To open a pipe that nobody reads takes for ever.
-    let file = "state/gpurun/history/$(uname -n)-$(cat /proc/sys/kernel/random/boot_id).jsonl";
-    host.run(&format!("mkdir -p state/gpurun/history; mkfifo {file}")).succeeds();
+    let _hung = host.hang_history();
     host.run("set -e; for how in -q --hold --hold=between-steps -q; do gpurun -t 20s $how sleep 0.1; done").succeeds();
     until("four keepers are stuck", || host.helpers("gpurun-keeper").len() == 4);
     assert_eq!((host.available(), host.get("0 free")), (vec![24096], 24096));
@@ -222,4 +220,21 @@ fn status_shows_an_ended_job_in_full() {
     let id = host.detach("-m 10G --log out sh -c 'exit 3'");
     let full = host.run(&format!("gpurun -q --follow {id}; gpurun status {id}")).succeeds();
     full.prints("command  sh -c 'exit 3'").prints("/out\n").prints("claim    10 GiB").prints("ended    exit 3");
+}
+
+#[test]
+fn a_job_with_earlier_runs_publishes_when_it_is_expected_to_end() {
+    use std::os::unix::fs::MetadataExt;
+    const LOCK_START: u64 = 1 << 52;
+    for detach in ["", "-d"] {
+        let host = Host::for_jobs(["24G"]);
+        host.script("run", "#!/bin/sh\nexec gpusim job use=1G exec=\"./gated $1\"\n");
+        host.open("first");
+        host.run("gpurun -m auto ./run first").succeeds();
+        host.history();
+        let _job = host.start(&format!("gpurun {detach} ./run second"));
+        host.until_started("second");
+        let lock = format!(":{} {LOCK_START} ", host.claim_files()[0].metadata().unwrap().ino());
+        until("its end is published", || std::fs::read_to_string("/proc/locks").unwrap().contains(&lock));
+    }
 }

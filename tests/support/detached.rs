@@ -1,3 +1,5 @@
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -58,6 +60,20 @@ impl Host {
     #[track_caller]
     pub fn history_of(&self, keys: &[&str]) -> Value {
         self.history().iter().map(|job| keys.iter().map(|&key| job[key].clone()).collect::<Value>()).collect()
+    }
+
+    /// While the result lives, whoever opens this boot's history waits for 45 s, as for a server that is down.
+    #[allow(unsafe_code)]
+    pub fn hang_history(&self) -> File {
+        let file = "state/gpurun/history/$(uname -n)-$(cat /proc/sys/kernel/random/boot_id).jsonl";
+        let made = self.run(&format!("mkdir -p state/gpurun/history; touch {file}; printf %s {file}")).succeeds();
+        let file = File::open(self.path(&made.stdout)).unwrap();
+        // Without an owner, nobody is signalled to give the lease up.
+        for (command, value) in [(libc::F_SETLEASE, libc::F_WRLCK), (libc::F_SETOWN, 0)] {
+            // SAFETY: the descriptor is open, and both commands take an integer.
+            assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), command, value) }, 0);
+        }
+        file
     }
 
     /// Kills every process that runs on this host, as a loss of power would.
