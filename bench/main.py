@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import auto
 import estimates
 import real
 import simulated
@@ -24,7 +25,7 @@ AS_SEVERAL_USERS = (
     estimates.forecast_cost,
 )
 AS_ONE_USER = (simulated.scaling, simulated.slow_driver, simulated.detach, simulated.history)
-SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, *AS_ONE_USER)}
+SIMULATED = {m.__name__: m for m in (*AS_SEVERAL_USERS, *AS_ONE_USER, auto.guesses, auto.auto_waiters)}
 REAL = {
     m.__name__: m
     for m in (
@@ -38,6 +39,9 @@ REAL = {
         real.training,
         real.hold,
         real.guard,
+        auto.first_sweep,
+        auto.second_sweep,
+        auto.mixed_sweep,
     )
 }
 WITH_PEERS = {"launch", "reaction"}
