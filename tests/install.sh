@@ -19,15 +19,22 @@ programs() {
     find "$1/bin" -mindepth 1 -printf '%f\n' | sort
 }
 
-# check PREFIX [PROGRAMS]: PREFIX/bin has gained gpurun and nothing else, and it passes over a GPU that is too small.
+# simulate PREFIX SCRIPT: runs SCRIPT with that gpurun, on a machine with a small and a large GPU.
+simulate() {
+    env -i PATH="$1/bin:$scratch/sim:/usr/bin:/bin" LD_LIBRARY_PATH="$scratch/sim" \
+        GPUSIM="$1/machine" GPURUN_DIR="$1/ledger" GPURUN_HISTORY=off sh -c "gpusim init 8G 24G && $2"
+}
+
+# check PREFIX [PROGRAMS]: PREFIX/bin has gained gpurun and nothing else. It passes over a GPU that is too small, and
+# its guard keeps a cap.
 check() {
     added=$(programs "$1" | grep -vxF "${2:-}") || true
     [ "$added" = gpurun ] || fail "expected only gpurun in $1/bin, found: $added"
-    said=$(env -i PATH="$1/bin:$scratch/sim:/usr/bin:/bin" LD_LIBRARY_PATH="$scratch/sim" \
-        GPUSIM="$1/machine" GPURUN_DIR="$1/ledger" GPURUN_HISTORY=off \
-        sh -c 'gpusim init 8G 24G && gpurun --no-wait --min-free 10G gpusim job use=9G devices') ||
+    said=$(simulate "$1" 'gpurun --no-wait --min-free 10G gpusim job use=9G devices') ||
         fail "$1/bin/gpurun launched no job"
     [ "$said" = "sees 1." ] || fail "the job should see GPU 1, and said: $said"
+    said=$(simulate "$1" 'gpurun --min-free 3G --limit=hard gpusim job try=4G try=2G' | xargs)
+    [ "$said" = "refused 4G got 2G" ] || fail "under a cap of 3 GiB, the job said: $said"
     echo "ok: $(basename "$1")"
 }
 

@@ -1,18 +1,17 @@
 //! Puts the library where a job can load it, and no other user can change it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, DirBuilder, OpenOptions};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::LIBRARY;
 use crate::grant::Id;
+use crate::sys::memory_file;
 use crate::sys::user::{local_uid, our_uid};
 
 const ROOTS_FOLDERS: [&str; 2] = ["/var/cache/gpurun", "/run/gpurun"];
@@ -32,9 +31,7 @@ pub fn provide() -> Result<String, String> {
 }
 
 fn in_memory() -> io::Result<PathBuf> {
-    let mut file = File::from(memfd_create("gpurun-guard", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-    file.write_all(LIBRARY)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK))?;
+    let file = memory_file::sealed(c"gpurun-guard", LIBRARY)?;
     Ok(Path::new("/proc").join(fs::read_link("/proc/self")?).join(format!("fd/{}", file.into_raw_fd())))
 }
 

@@ -7,6 +7,7 @@ pub mod family;
 mod handlers;
 pub mod helper;
 pub mod lock;
+pub mod memory_file;
 pub mod process;
 pub mod service;
 pub mod signals;
