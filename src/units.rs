@@ -20,6 +20,11 @@ impl Mib {
         Self(bytes >> 20)
     }
 
+    /// Rounded up, where `from_bytes` rounds down.
+    pub fn covering(bytes: u64) -> Self {
+        Self(bytes.div_ceil(1 << 20))
+    }
+
     pub fn bytes(self) -> u64 {
         self.0.saturating_mul(1 << 20)
     }

@@ -104,6 +104,20 @@ fn a_run_that_crashed_early_or_never_reached_the_gpu_teaches_nothing() {
 }
 
 #[test]
+fn where_the_kernel_keeps_a_short_runs_status_to_itself_its_cuda_processes_tell() {
+    let host = host(["24G"]);
+    let run = |steps: &str| {
+        promise_in(&host.run(&format!("STEPS='{steps}' gpusim old-kernel gpurun -m auto ./train; true")).stdout)
+    };
+    // One replaces itself, and one exits with an error.
+    assert_eq!(
+        ["use=1G exec=false", "use=1G use=99G", "use=5128M", "say=help"].map(run),
+        [USABLE, USABLE, USABLE, 6144]
+    );
+    assert_eq!(host.history_of(&["status"]), json!([[null], [null], [null], [null]]));
+}
+
+#[test]
 fn a_guess_that_no_gpu_can_meet_becomes_the_largest_whole_card() {
     let host = host(["16G", "24G"]);
     promised(&host, "has=22G", "-m auto --only 1 ./train");

@@ -27,6 +27,8 @@ pub enum Question {
     Done,
     /// It makes calls that the library does not understand, so its books cannot be trusted.
     Blind,
+    /// It is exiting with status 0, which most kernels would not tell a keeper. No `Done` follows.
+    Succeeded,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,9 +45,10 @@ impl Request {
     }
 
     pub fn decode(words: [[u8; 8]; 3]) -> Option<Self> {
-        use Question::{Blind, Done, Give, Measure, Short, Take};
+        use Question::{Blind, Done, Give, Measure, Short, Succeeded, Take};
         let [number, allocated, bytes] = words.map(u64::from_ne_bytes);
-        let question = [Take, Give, Measure, Short, Done, Blind].into_iter().find(|&known| known as u64 == number)?;
+        let question =
+            [Take, Give, Measure, Short, Done, Blind, Succeeded].into_iter().find(|&known| known as u64 == number)?;
         Some(Self { question, allocated, bytes })
     }
 }

@@ -16,7 +16,9 @@ pub const UNDER_WAY: Duration = Duration::from_secs(60);
 
 impl JobRecord {
     pub fn is_good_run(&self) -> bool {
-        self.peak_mib.is_some() && (self.has_succeeded() || self.ran() >= Some(UNDER_WAY))
+        let seems_to_have_succeeded =
+            self.status.is_none() && self.ended_by == Some(EndedBy::Exit) && self.cuda_succeeded;
+        self.peak_mib.is_some() && (self.has_succeeded() || seems_to_have_succeeded || self.ran() >= Some(UNDER_WAY))
     }
 
     pub fn has_command_of(&self, other: &Self) -> bool {

@@ -48,6 +48,7 @@ pub struct Usage {
     pub offered: Option<Mib>,
     pub wanted: Option<Mib>,
     pub raised_to: Option<Mib>,
+    pub cuda_succeeded: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -85,6 +86,9 @@ pub struct JobRecord {
     /// The most that its claim was raised to on one GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub raised_to_mib: Option<Mib>,
+    /// The guard saw every process that took GPU memory exit with status 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cuda_succeeded: bool,
     /// `-m auto` found that it takes a share of whatever card it sees.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_share: bool,
@@ -106,6 +110,7 @@ impl JobRecord {
     pub fn note_usage(&mut self, usage: Usage) {
         (self.peak_mib, self.peak_is_exact, self.offered_mib) = (usage.peak, usage.is_exact, usage.offered);
         (self.wanted_mib, self.raised_to_mib) = (self.wanted_mib.max(usage.wanted), usage.raised_to);
+        self.cuda_succeeded = usage.cuda_succeeded;
     }
 
     /// Makes a waiter again of a job that was refused `wanted`.

@@ -41,6 +41,16 @@ impl Gpu {
         self.keepers.iter_mut().any(|keeper| keeper.release_more(request))
     }
 
+    /// The terms stay as they are, for what the process frees on its way out.
+    pub fn tell_of_success(&mut self) {
+        for keeper in &mut self.keepers {
+            let terms = keeper.terms;
+            keeper.ask(Request { question: Question::Succeeded, allocated: self.allocated, bytes: 0 });
+            keeper.hang_up();
+            keeper.terms = terms;
+        }
+    }
+
     pub fn finish(&mut self) {
         for keeper in self.keepers.iter_mut().filter(|keeper| keeper.is_in_exchange()) {
             keeper.ask(Request { question: Question::Done, allocated: self.allocated, bytes: 0 });

@@ -29,15 +29,22 @@ use self::attach::Entry;
 /// The `ioctl` that programs would get without this library.
 static NEXT: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 
-/// `dlsym` may not be called from a signal handler, and `ioctl` may.
+/// What is done here may not be done in a signal handler, from which `ioctl` may be called.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
-    extern "C" fn find_next() {
+    extern "C" fn prepare() {
         NEXT.store(libc::find_ioctl(libc::RTLD_NEXT), Relaxed);
+        libc::call_at_exit(tell_of_success);
     }
-    find_next
+    prepare
 };
+
+extern "C" fn tell_of_success(status: c_int, _: *mut c_void) {
+    if status == 0 {
+        lock::with_books(|books| books.gpus.iter_mut().for_each(exchange::Gpu::tell_of_success));
+    }
+}
 
 /// CUDA calls this as it starts, in the library that `CUDA_INJECTION64_PATH` names.
 #[unsafe(no_mangle)]

@@ -68,12 +68,24 @@ unsafe extern "C" {
     safe fn abort() -> !;
     fn syscall(number: c_long, ...) -> c_long;
     fn dlsym(scope: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn on_exit(handler: ExitHandler, argument: *mut c_void) -> c_int;
     fn malloc(size: usize) -> *mut u8;
     fn free(block: *mut u8);
 }
 
 // Before glibc 2.34 it is in libdl, which a preloaded library may not count on.
 core::arch::global_asm!(".weak dlsym");
+// Only glibc has it, and a job may run programs that are linked against another.
+core::arch::global_asm!(".weak on_exit");
+
+/// It gets the argument of `exit`.
+type ExitHandler = extern "C" fn(c_int, *mut c_void);
+
+pub fn call_at_exit(handler: ExitHandler) {
+    static ON_EXIT: Option<unsafe extern "C" fn(ExitHandler, *mut c_void) -> c_int> = Some(on_exit);
+    // SAFETY: the read is volatile for the same reason as below. The library is never unloaded.
+    unsafe { (&raw const ON_EXIT).read_volatile().map(|register| register(handler, null_mut())) };
+}
 
 /// Null if there is none.
 pub fn find_ioctl(scope: *mut c_void) -> *mut c_void {

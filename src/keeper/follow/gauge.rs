@@ -1,5 +1,6 @@
 //! What a keeper has measured of its job's memory, by polling and through the guard.
 
+use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::history::Usage;
@@ -17,6 +18,7 @@ static GAUGE: Mutex<Gauge> = Mutex::new(Gauge {
     wanted: None,
     raised_to: None,
     level: Mib::ZERO,
+    yet_to_succeed: BTreeSet::new(),
     floor_may_grow: false,
 });
 
@@ -28,6 +30,8 @@ pub struct Gauge {
     raised_to: Option<Mib>,
     /// The peak when it last rose by more than a twentieth.
     level: Mib,
+    /// The processes that have taken memory through the guard, until they exit with status 0.
+    yet_to_succeed: BTreeSet<u32>,
     pub floor_may_grow: bool,
 }
 
@@ -62,9 +66,18 @@ impl Gauge {
         self.raised_to = self.raised_to.max(Some(promise));
     }
 
+    pub fn note_process(&mut self, pid: u32) {
+        self.yet_to_succeed.insert(pid);
+    }
+
+    pub fn note_success(&mut self, pid: u32) {
+        self.yet_to_succeed.remove(&pid);
+    }
+
     pub fn usage(&self) -> Usage {
         let Self { offered, wanted, raised_to, .. } = *self;
-        Usage { peak: self.peak(), is_exact: self.is_exact(), offered, wanted, raised_to }
+        let cuda_succeeded = self.is_exact() && self.yet_to_succeed.is_empty();
+        Usage { peak: self.peak(), is_exact: self.is_exact(), offered, wanted, raised_to, cuda_succeeded }
     }
 
     fn peak(&self) -> Option<Mib> {

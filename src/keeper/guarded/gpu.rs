@@ -118,7 +118,7 @@ impl GuardedGpu {
     }
 
     pub fn answer(&mut self, pid: u32, request: Request, exchange: &mut Exchange) -> Reply {
-        let (allocated, amount) = (covering(request.allocated), covering(request.bytes));
+        let (allocated, amount) = (Mib::covering(request.allocated), Mib::covering(request.bytes));
         let first = *exchange.first.get_or_insert(request.question);
         let mut reply = Reply { least: request.allocated, most: request.allocated, ..Reply::ANYTHING };
         match request.question {
@@ -127,6 +127,7 @@ impl GuardedGpu {
                 exchange.free = now.free - amount;
                 reply.is_yes = self.may_take(amount, now.free);
                 if reply.is_yes {
+                    gauge().note_process(pid);
                     self.usage.allow(pid, allocated, amount);
                     self.make_way(amount, now);
                 } else {
@@ -154,6 +155,7 @@ impl GuardedGpu {
                 (reply.least, reply.most) =
                     (request.allocated.saturating_sub(slack), request.allocated.saturating_add(slack));
             }
+            Question::Succeeded => gauge().note_success(pid),
             Question::Blind => {
                 self.usage.forget(pid);
                 self.unreached.blind.insert(pid);
@@ -342,8 +344,4 @@ impl Holding {
             Self::Floor(floor) => floor.held(),
         }
     }
-}
-
-fn covering(bytes: u64) -> Mib {
-    Mib(bytes.div_ceil(1 << 20))
 }
