@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::hold::patient_host;
-use crate::support::{Host, Job, can_unshare, skip, until};
+use crate::support::{Host, Job, can_unshare, eventually, skip, until};
 
 const ALL: u64 = 24096;
 
@@ -34,6 +34,17 @@ fn a_start_scripts_claim_lasts_until_the_job_that_it_left_has_ended() {
     second.finish().succeeds();
     assert_eq!(host.get("0 ooms"), 0);
     until("the keepers have gone", || host.helpers("gpurun-keeper").is_empty());
+}
+
+#[test]
+#[ignore = "takes five minutes"]
+fn a_claim_waits_five_minutes_at_most_for_what_never_reaches_the_gpu() {
+    let host = Host::with_gpus(["24G"]).instant();
+    let start = std::time::Instant::now();
+    let _script = start_script(&host, "", "wait");
+    let second = host.launch("").until_queued();
+    assert!((0..6).any(|_| eventually(|| second.is_running())));
+    assert!(start.elapsed().as_secs() >= 300);
 }
 
 #[test]
@@ -143,6 +154,10 @@ fn it_publishes_when_a_claim_or_a_reservation_last_had_load_but_not_by_its_own_k
     };
     until("all have sat without load", || idle().iter().all(|&seconds| seconds >= 7));
     (0..3).for_each(|gpu| _ = host.sim(&format!("set {gpu} load=80")));
-    until("two have had load", || idle()[..2].iter().all(|&seconds| seconds < 7));
-    assert!(idle()[2] >= 7);
+    assert_eq!(idle()[..2], [0, 0]);
+    let warm = idle()[2];
+    until("each keeper has looked again", || idle()[2] >= warm + 7);
+    (0..3).for_each(|gpu| _ = host.sim(&format!("set {gpu} load=0")));
+    let [job, cold, warm] = idle()[..] else { panic!("not three claims") };
+    assert!(job.max(cold) + 5 < warm, "{job}, {cold}, {warm}");
 }

@@ -25,8 +25,8 @@ pub struct ClaimRow<'a> {
 impl<'a> ClaimRow<'a> {
     pub fn new(claim: &'a Claim, report: KeeperReport, input: &PolicyInput<'_>, names: &Names<'_>) -> Self {
         let record = &claim.record;
-        // The keeper's last look is older than ours.
-        let has_load = |gpu: &Gpu| gpu.load > Some(0) && claim.share_of(&gpu.uuid).is_some();
+        // The keeper's last look is older than ours, but only it knows when the load is its own kernel's.
+        let has_load = |gpu: &Gpu| gpu.load > Some(0) && !record.keep_warm && claim.share_of(&gpu.uuid).is_some();
         let last_load = |then| if input.snapshot.gpus.iter().any(has_load) { input.now } else { then };
         Self {
             claim,
