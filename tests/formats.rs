@@ -31,8 +31,12 @@ fn revive(host: &Host, fixture: &str) -> Vec<File> {
                 .unwrap()
                 .replace("-00000000-", &format!("-{uid:08x}-"))
                 .replace("turns-0", &format!("turns-{uid}"));
-            fs::write(to.join(&name), fs::read_to_string(entry.path()).unwrap().replace(FROZEN_BOOT, boot.trim()))
-                .unwrap();
+            let mut content = fs::read_to_string(entry.path()).unwrap().replace(FROZEN_BOOT, boot.trim());
+            if name.starts_with("turns") {
+                // Takes 5,020 s off their times, since this machine may not have been up for that long.
+                content = content.replace(":502", ":");
+            }
+            fs::write(to.join(&name), content).unwrap();
             files.push(File::options().write(true).open(to.join(name)).unwrap());
         }
     }

@@ -70,6 +70,8 @@ fn a_step_that_outlives_its_parent_keeps_its_own_claim() {
 fn a_claim_in_the_environment_that_is_dead_or_nonsense_is_ignored() {
     let host = Host::with_gpus(["24G"; 2]).instant();
     let dead = host.run("gpurun -m 1G printenv GPURUN_CLAIM").succeeds().stdout;
+    // Until its keeper has decided, a process with this variable would be one that the job has left behind.
+    until("the claim has ended", || host.status()["claims"][0].is_null());
     for claim in [dead.trim(), "../../etc/passwd", "0123456789abcdef"] {
         assert_eq!(host.chosen_under(&format!("GPURUN_CLAIM={claim}"), "-n 2"), Some(vec![0, 1]));
     }

@@ -148,6 +148,13 @@ fn every_waiter_notices_a_change_however_far_back_it_is() {
 }
 
 #[test]
+fn status_shows_the_notice_as_text() {
+    let host = Host::with_gpus(["24G"]).instant();
+    set(&host, "notice = \"Back on Friday\\u001b[2J\"");
+    host.run("gpurun status").succeeds().prints("Notice: Back on Friday\\u{1b}[2J\n");
+}
+
+#[test]
 fn a_waiter_whose_last_gpu_is_excluded_ends_and_says_why() {
     let host = Host::with_gpus(["24G"]).instant();
     let _busy = host.launch("").until_running();

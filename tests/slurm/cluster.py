@@ -81,7 +81,8 @@ class Cluster:
 
     def variables_of(self, node: str) -> dict[str, str]:
         folder = f"{self.root}/{node}"
-        return {"GPUSIM": f"{folder}/machine", "GPUSIM_DEV": folder, "GPURUN_DIR": f"{folder}/ledger"}
+        simulation = {"GPUSIM": f"{folder}/machine", "GPUSIM_DEV": folder}
+        return {**simulation, "GPURUN_DIR": f"{folder}/ledger", "XDG_STATE_HOME": f"{folder}/history"}
 
     def configure(self, gres: dict[str, str], files: dict[str, list[str]], cgroup: str | None) -> None:
         root = self.root
