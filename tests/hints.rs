@@ -64,3 +64,10 @@ fn an_option_after_the_command_gets_one_hint_if_the_launch_waits() {
     assert_eq!(["echo --min-free 10G", "echo x -m 10G", "echo --hold=until-exit"].map(hints), [1; 3]);
     assert_eq!(["echo -m pkg.train", "echo -m 1000 --gpus 2", "env gpurun --min-free 1G true"].map(hints), [0; 3]);
 }
+
+#[test]
+fn a_value_without_its_equals_sign_gets_the_right_form() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.run("gpurun --hold until-exit true").fails(127, "--hold=until-exit");
+    host.run("gpurun -m 1G --limit hard true").fails(127, "--limit=hard");
+}

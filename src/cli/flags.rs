@@ -35,6 +35,7 @@ Values:
 Environment:
   GPURUN_MIN_FREE, GPURUN_MAX_UTIL, GPURUN_TIMEOUT, GPURUN_ONLY, GPURUN_EXCLUDE
   and GPURUN_IDS give defaults. GPURUN_DIR moves the ledger from /var/tmp/gpurun.
+  GPURUN_CONFIG names the machine's settings, in place of /etc/gpurun.toml.
   GPURUN_HISTORY=off records nothing. The history and logs are kept under
   XDG_STATE_HOME, by default in ~/.local/state/gpurun.
   Only GPUs in an inherited CUDA_VISIBLE_DEVICES are chosen. The command gets
@@ -193,7 +194,7 @@ pub struct WaitFlags {
     #[arg(long, value_name = "LIST", value_parser = values::list, hide_short_help = true, help_heading = "Request")]
     pub exclude: Vec<List>,
 
-    /// The GPU's name contains this, in any letter case
+    /// The GPU's model: A100, rtx3090, or several as in A100,H100
     #[arg(long, value_name = "TEXT", hide_short_help = true, help_heading = "Request")]
     pub model: Option<String>,
 

@@ -53,6 +53,9 @@ const WORDS: [(&str, &str); 8] = [
     ("help", "gpurun --help lists the options"),
     ("version", "gpurun --version prints the version"),
 ];
+/// The optional values of our options, which count only behind an `=`.
+const VALUES: [(&str, &str); 2] =
+    [("until-cuda until-exec between-steps until-exit", "--hold"), ("soft hard", "--limit")];
 /// Options of ours that hardly any other program has.
 const OURS_ALONE: &str = "--min-free --up-to --max-util --stable-for --fallback-cpu --no-wait --hold";
 
@@ -130,6 +133,11 @@ pub fn second_guess(command: &[OsString]) -> Option<String> {
     let program = command.first()?.to_str()?;
     if let Some((_, hint)) = WORDS.iter().find(|(words, _)| is_among(program, words)) {
         return Some(format!("gpurun has no subcommand '{program}'; {hint}"));
+    }
+    if let Some((_, option)) = VALUES.iter().find(|(values, _)| is_among(program, values)) {
+        return Some(format!(
+            "'{program}' is taken for the command; as a value it needs an =, as in {option}={program}"
+        ));
     }
     // What follows a gpurun inside the command is that one's.
     let words = command[1..].iter().filter_map(|word| word.to_str()).take_while(|word| !word.ends_with("gpurun"));

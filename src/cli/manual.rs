@@ -26,7 +26,8 @@ gpurun waits until the GPUs that you ask for are free, claims them, sets CUDA_VI
 with COMMAND. With no options it asks for one idle GPU, all to itself, and waits as long as it takes.
 
 Other gpurun launches respect the claim, which lasts as long as the command, or any process of the job on its GPUs. \
-A claim allocates nothing; --hold also keeps out programs that know nothing of gpurun.
+A claim allocates nothing; --hold also keeps out programs that know nothing of gpurun, and --limit=hard keeps the job \
+within its claim.
 
 gpurun's options end at the command's first word. Its own messages go to standard error.";
 
