@@ -60,7 +60,7 @@ impl Hold {
             spec.taken.extend(granted.record.gpus.iter().map(|share| share.uuid.clone()));
             let purpose = HoldPurpose::Reservation { until: spec.latest_end, keep_warm: self.keep_warm };
             if let Some(keeper) = &mut granted.keeper {
-                keeper.guard(purpose, &signals)?.map_or(Ok(()), keeper_ended)?;
+                keeper.keep(purpose, &signals)?.map_or(Ok(()), keeper_ended)?;
             }
             let purpose = self.for_job.as_ref().map(|name| format!(", only for jobs named {}", escape(name, 60)));
             reporter.say(&(granted.describe("holding") + &purpose.unwrap_or_default()));

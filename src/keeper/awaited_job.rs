@@ -7,6 +7,7 @@ use crate::gpu::nvidia::nvml::Unit;
 use crate::grant::Id;
 use crate::ledger::Claim;
 use crate::owners;
+use crate::policy::enclosing;
 use crate::request::HoldMode;
 use crate::sys::process::{self, lineage};
 use crate::sys::user::our_uid;
@@ -144,13 +145,7 @@ impl AwaitedJob {
             return true;
         }
         let claims = claims();
-        // Oldest first, so a nested claim comes after the one that it draws on.
-        let mut family = vec![self.claim];
-        for claim in &claims {
-            if claim.record.gpus.iter().any(|share| share.parent.is_some_and(|parent| family.contains(&parent))) {
-                family.push(claim.id);
-            }
-        }
+        let family = enclosing::family(self.claim, &claims);
         let owners = owners::of(pid, &claims);
         let is_a_keeper = claims.iter().flat_map(|claim| &claim.kept).any(|kept| kept.keeper == Some(pid));
         is_a_keeper || (!owners.is_empty() && !owners.iter().any(|owner| family.contains(owner)))

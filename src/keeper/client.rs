@@ -91,18 +91,18 @@ impl KeeperHandle {
         })
     }
 
-    /// Has the keeper guard the memory for as long as this process lives. If it is gone, returns how it ended.
-    pub fn guard(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<Option<Ending>> {
-        self.helper.channel.send(&KeeperRequest::Guard { holder: Identity::of(std::process::id()), purpose });
+    /// Has the keeper keep the memory for as long as this process lives. If it is gone, returns how it ended.
+    pub fn keep(&mut self, purpose: HoldPurpose, signals: &Signals) -> Result<Option<Ending>> {
+        self.helper.channel.send(&KeeperRequest::Keep { holder: Identity::of(std::process::id()), purpose });
         Ok(self.receive_reply(signals, Moment::after(PATIENCE), &|| {})?.err())
     }
 
-    /// How a guarding keeper has ended, if it has.
+    /// How a keeper that keeps memory has ended, if it has.
     pub fn ending(&mut self, signals: &Signals) -> Result<Option<Ending>> {
         if self.helper.has_ended() { Ok(self.receive_reply(signals, Moment(0), &|| {})?.err()) } else { Ok(None) }
     }
 
-    /// Leaves a guarding keeper to stay with the job.
+    /// Leaves the keeper to stay with the job.
     pub fn confirm(mut self, description: &JobDescription) {
         self.helper.channel.send(description);
         self.helper.let_go();
@@ -123,7 +123,7 @@ impl KeeperHandle {
     }
 }
 
-/// Readable once a guarding keeper has ended.
+/// Readable once a keeper that keeps memory has ended.
 impl AsFd for KeeperHandle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.helper.channel.as_fd()

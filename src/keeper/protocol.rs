@@ -44,9 +44,9 @@ pub enum KeeperRequest {
         targets: Vec<HoldTarget>,
     },
     Ping,
-    /// Comes before `Guard`.
+    /// Comes before `Keep`.
     OpenGuard(GuardOrder),
-    Guard {
+    Keep {
         holder: Identity,
         purpose: HoldPurpose,
     },
@@ -59,6 +59,6 @@ pub enum KeeperReply {
     Taken(bool),
     /// With the path of the library, or why there is none.
     GuardOpened(Result<String, String>),
-    Guarding,
+    Keeping,
     Failed(String),
 }

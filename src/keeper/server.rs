@@ -1,4 +1,4 @@
-//! A keeper that holds: takes memory on order, then guards it until the job or the reservation ends.
+//! A keeper that holds: takes memory on order, then keeps it until the job or the reservation ends.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -56,7 +56,7 @@ pub fn serve(mut channel: Channel, gpus: &[Uuid], ledger: &Path) {
                 let library = Guard::open(order).map(|guard| keeper.guard.insert(guard).library.clone());
                 channel.send(&KeeperReply::GuardOpened(library))
             }
-            Reply::Got(KeeperRequest::Guard { holder, purpose }) => keeper.guard(holder, purpose, &mut channel),
+            Reply::Got(KeeperRequest::Keep { holder, purpose }) => keeper.keep(holder, purpose, &mut channel),
             Reply::Late | Reply::Gone(_) => return,
         }
     }
@@ -125,13 +125,13 @@ impl Keeper {
         Ok(is_complete)
     }
 
-    fn guard(&mut self, holder: Identity, purpose: HoldPurpose, channel: &mut Channel) -> ! {
+    fn keep(&mut self, holder: Identity, purpose: HoldPurpose, channel: &mut Channel) -> ! {
         let gpus = self.held.drain(..).map(|memory| HeldGpu::new(memory, self.ledger, self.driver.pids_are_ours));
         match (gpus.collect(), purpose) {
             (gpus, HoldPurpose::Job(mode)) => self.stay_with_job(gpus, holder, mode, channel),
             (gpus, HoldPurpose::Reservation { until, keep_warm }) => {
                 channel
-                    .send(&self.reserve(gpus, keep_warm).map_or_else(KeeperReply::Failed, |()| KeeperReply::Guarding));
+                    .send(&self.reserve(gpus, keep_warm).map_or_else(KeeperReply::Failed, |()| KeeperReply::Keeping));
                 holder.wait_for_exit(until);
             }
         }
@@ -152,7 +152,7 @@ impl Keeper {
             Some(guard) => guard.start(self.driver, self.ledger, locks, gpus),
             None => gpus.into_iter().for_each(|gpu| drop(std::thread::spawn(|| gpu.watch()))),
         }
-        channel.send(&KeeperReply::Guarding);
+        channel.send(&KeeperReply::Keeping);
         if let Reply::Got(description) = channel.listen(Moment::NEVER) {
             follower.run(description);
         }

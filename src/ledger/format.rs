@@ -49,6 +49,13 @@ pub struct Share {
     pub parent: Option<Id>,
 }
 
+impl Share {
+    /// What is left of this share once `part` has been drawn from it.
+    pub fn without(&self, part: &Self) -> Mib {
+        if part.whole { Mib::ZERO } else { self.mib - part.mib }
+    }
+}
+
 /// Untrusted text, for people.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

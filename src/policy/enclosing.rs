@@ -6,15 +6,19 @@ use crate::ledger::Claim;
 use crate::request::Request;
 use crate::units::Mib;
 
-/// Whether `claim` is `outer`, or draws on it through any number of steps. `claims` are oldest first.
-pub fn is_within(claim: &Claim, outer: Id, claims: &[Claim]) -> bool {
+/// `outer`, and the claims that draw on it through any number of steps. `claims` are oldest first.
+pub fn family(outer: Id, claims: &[Claim]) -> Vec<Id> {
     let mut family = vec![outer];
     for claim in claims {
         if claim.record.gpus.iter().any(|share| share.parent.is_some_and(|parent| family.contains(&parent))) {
             family.push(claim.id);
         }
     }
-    family.contains(&claim.id)
+    family
+}
+
+pub fn is_within(claim: &Claim, outer: Id, claims: &[Claim]) -> bool {
+    family(outer, claims).contains(&claim.id)
 }
 
 /// Whether `gpu` could ever meet `request` while the `ancestors` last, without drawing on them.

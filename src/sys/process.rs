@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, SysconfVar, sysconf};
 use serde::{Deserialize, Serialize};
 
 use super::signals::first_ready;
@@ -212,6 +212,11 @@ pub fn started_with(pid: u32, name: &str) -> Option<String> {
 /// Empty for a moment while the process execs.
 pub fn environment(pid: u32) -> Option<Vec<u8>> {
     read(pid, "environ", 1 << 20)
+}
+
+pub fn started(pid: u32) -> Option<Moment> {
+    let ticks_a_second = u64::try_from(sysconf(SysconfVar::CLK_TCK).ok()??).ok()?;
+    Some(Moment(0) + Duration::from_millis((Identity::of(pid).started? * 1000).checked_div(ticks_a_second)?))
 }
 
 pub fn is_stopped(pid: u32) -> bool {

@@ -35,8 +35,7 @@ pub fn await_reservations(cx: Context<'_>, record: &ClaimRecord, look: &Look) ->
     let is_in_the_way = |claim: &Claim| {
         record.gpus.iter().filter(|ours| ours.parent == Some(claim.id)).any(|ours| {
             claim.share_of(&ours.uuid).is_some_and(|(theirs, kept)| {
-                let may_stay = if ours.whole { Mib::ZERO } else { theirs.mib - ours.mib };
-                kept.has_context || (record.hold == Some(HoldMode::UntilExec) && kept.held > may_stay)
+                kept.has_context || (record.hold == Some(HoldMode::UntilExec) && kept.held > theirs.without(ours))
             })
         })
     };

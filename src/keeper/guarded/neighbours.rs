@@ -100,8 +100,8 @@ impl Neighbours {
     pub fn is_lender_holding(&self) -> bool {
         let claims = self.claims();
         let parent = claims.iter().find(|claim| Some(claim.id) == self.share.parent);
-        parent.and_then(|parent| parent.share_of(&self.share.uuid)).is_some_and(|(theirs, kept)| {
-            kept.held > if self.share.whole { Mib::ZERO } else { theirs.mib - self.share.mib }
-        })
+        parent
+            .and_then(|parent| parent.share_of(&self.share.uuid))
+            .is_some_and(|(theirs, kept)| kept.held > theirs.without(self.share))
     }
 }

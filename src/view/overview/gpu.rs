@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use nix::unistd::{SysconfVar, sysconf};
-
 use super::claim::ClaimRow;
 use crate::gpu::{Gpu, Process, Role};
 use crate::grant::Id;
@@ -11,9 +9,9 @@ use crate::ledger::Claim;
 use crate::ledger::format::ClaimKind;
 use crate::policy::card::Card;
 use crate::policy::{PolicyInput, fit};
-use crate::sys::process::{self, Identity};
+use crate::sys::process;
 use crate::text::escape;
-use crate::units::{Mib, Moment};
+use crate::units::Mib;
 use crate::view::names::Names;
 
 /// A context alone takes 250 to 600 MiB, by card and CUDA version.
@@ -103,7 +101,7 @@ pub fn row<'a>(card: &Card<'a>, rows: &[ClaimRow<'a>], input: &PolicyInput<'a>, 
             user: uid.map(|uid| names.user(uid)),
             name: pid.and_then(process::name).map(|name| escape(&name, 32)),
             used: listed.used,
-            age: pid.and_then(started).map(|started| input.now - started),
+            age: pid.and_then(process::started).map(|started| input.now - started),
             role: listed.role,
             claim,
             is_bare_context: listed.role == Role::Compute && listed.used.is_some_and(|used| used <= BARE_CONTEXT),
@@ -139,9 +137,4 @@ pub fn row<'a>(card: &Card<'a>, rows: &[ClaimRow<'a>], input: &PolicyInput<'a>, 
         processes: processes.collect(),
         shares: shares.collect(),
     }
-}
-
-fn started(pid: u32) -> Option<Moment> {
-    let ticks_a_second = u64::try_from(sysconf(SysconfVar::CLK_TCK).ok()??).ok()?;
-    Some(Moment(0) + Duration::from_millis((Identity::of(pid).started? * 1000).checked_div(ticks_a_second)?))
 }

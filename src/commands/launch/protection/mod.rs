@@ -57,7 +57,7 @@ impl Protection {
                 };
                 reporter.warn(&format!("this driver does not list processes, so the hold {until}"));
             }
-            if let Some(ending) = keeper.guard(HoldPurpose::Job(mode), signals)? {
+            if let Some(ending) = keeper.keep(HoldPurpose::Job(mode), signals)? {
                 reporter.warn(&format!("the command starts without a hold: its keeper {ending}"));
                 (in_force, guard_variables) =
                     (Self { hold: None, limit: in_force.limit.and(Some(Limit::Soft)), may_grow: false }, Vec::new());
