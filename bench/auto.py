@@ -83,21 +83,18 @@ def auto_waiters(rig: Rig) -> None:
         show(" ".join(["300 waiters", *options]), f"{cost}, then {len(starts) / (starts[-1] - starts[0]):.0f} jobs/s")
 
 
-def first_sweep(rig: Rig, _gpu: Gpu) -> None:
-    if _warm_up(rig, "a first sweep"):
-        auto, plain = _seeds(rig, "auto", "-m", "auto"), _seeds(rig, "plain")
-        show("12 runs without -m", f"{plain:.1f} s")
-        show("12 runs with -m auto and an empty history", f"{auto:.1f} s, {plain / auto:.2f} times as fast")
-
-
-def second_sweep(rig: Rig, _gpu: Gpu) -> None:
-    """No `-m` can do better than one with which all twelve run at once."""
-    if _warm_up(rig, "a second sweep"):
-        _seeds(rig, "auto", "-m", "auto")
-        size = max(job["peak_mib"] for job in _history(rig, "auto")) * 11 // 10
-        auto, by_hand = _seeds(rig, "auto", "-m", "auto"), _seeds(rig, "by hand", "-m", f"{size}M")
-        show(f"12 runs with -m {size}M", f"{by_hand:.1f} s")
-        show("the same 12 again with -m auto", f"{auto:.1f} s, {auto / by_hand - 1:+.1%}")
+def sweep(rig: Rig, _gpu: Gpu) -> None:
+    if not _warm_up(rig, "a sweep"):
+        return
+    first, plain = _seeds(rig, "auto", "-m", "auto"), _seeds(rig, "plain")
+    show("12 runs without -m", f"{plain:.1f} s")
+    show("12 runs with -m auto and an empty history", f"{first:.1f} s, {plain / first:.2f} times as fast")
+    # No `-m` can do better than one with which all twelve run at once.
+    size = f"{max(job['peak_mib'] for job in _history(rig, 'auto')) * 11 // 10}M"
+    seconds = [_seeds(rig, name, "-m", name) for name in ("auto", size, size, "auto")]
+    again, by_hand = statistics.mean(seconds[0::3]), statistics.mean(seconds[1:3])
+    show(f"12 runs with -m {size}", f"{by_hand:.1f} s")
+    show("the same 12 again with -m auto", f"{again:.1f} s, {again / by_hand - 1:+.1%}")
 
 
 def mixed_sweep(rig: Rig, _gpu: Gpu) -> None:

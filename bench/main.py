@@ -39,8 +39,7 @@ REAL = {
         real.training,
         real.hold,
         real.guard,
-        auto.first_sweep,
-        auto.second_sweep,
+        auto.sweep,
         auto.mixed_sweep,
     )
 }

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import random
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -224,21 +225,31 @@ def guard(rig: Rig, _gpu: Gpu) -> None:
     if importlib.util.find_spec("torch") is None:
         show("training under the guard", "not measured: needs PyTorch")
         return
-    train = [PYTHON, str(JOBS / "train.py"), "4096", "1"]
-    trainers = [
-        rig.start("gpurun", *REQUEST, *options, *train) for options in ([], ["--limit=hard", *modes["a floor"]])
-    ]
-    speeds: list[list[float]] = [[], []]
-    for trainer in trainers:
-        trainer.expect("trained")
-    for trainer, samples in [*zip(trainers, speeds, strict=True)] * 5:
+    _guarded_training(rig)
+
+
+def _guarded_training(rig: Rig) -> None:
+    def keepers() -> set[int]:
+        return {pid for pid, name in rig.processes().items() if name == "gpurun-keeper"}
+
+    def speed(trainer: Job) -> float:
+        # The guarded job's keeper must not slow the other job down too.
+        os.kill(keeper, signal.SIGCONT if trainer is guarded else signal.SIGSTOP)
         trainer.proceed()
-        samples.append(float(trainer.expect("speed")))
-    steps = [statistics.median(samples) for samples in speeds]
+        return float(trainer.expect("speed"))
+
+    until("the earlier keepers have gone", lambda: not keepers())
+    train = [PYTHON, str(JOBS / "train.py"), "4096", "1"]
+    guarded = rig.start("gpurun", *REQUEST, "--limit=hard", "--hold=until-exit", *train)
+    guarded.expect("guarded")
+    [keeper] = keepers()
+    plain = rig.start("gpurun", *REQUEST, *train)
+    for trainer in (plain, guarded):
+        trainer.expect("trained")
+    # The card slows as it warms up, so the first rounds do not count, and neither job always goes first.
+    samples = [(trainer, speed(trainer)) for trainer in [plain, guarded, guarded, plain] * 4][4:]
+    steps = [statistics.median(speed for whose, speed in samples if whose is it) for it in (plain, guarded)]
     show("training without the guard, and under floor and cap", f"{steps[0]:.1f} and {steps[1]:.1f} steps/s")
-    keepers = [pid for pid, name in rig.processes().items() if name == "gpurun-keeper"]
-    floors = max(keepers, key=lambda pid: memory_mib([pid], "Private"))
-    show(
-        "a floor's keeper",
-        f"{cpu_percent([floors], 2):.2f}% of a core, {memory_mib([floors], 'Private'):.0f} MiB private",
-    )
+    os.kill(keeper, signal.SIGCONT)
+    cost = f"{cpu_percent([keeper], 2):.2f}% of a core, {memory_mib([keeper], 'Private'):.0f} MiB private"
+    show("a floor's keeper", cost)
