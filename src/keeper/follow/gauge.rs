@@ -30,7 +30,7 @@ pub struct Gauge {
     raised_to: Option<Mib>,
     /// The peak when it last rose by more than a twentieth.
     level: Mib,
-    /// The processes that have taken memory through the guard, until they exit with status 0.
+    /// The processes that have asked the guard for memory, until they exit with status 0.
     yet_to_succeed: BTreeSet<u32>,
     pub floor_may_grow: bool,
 }

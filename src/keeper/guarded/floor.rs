@@ -15,11 +15,15 @@ const LEAST_FREE: Mib = Mib(16);
 const CONTEXT_START: Mib = Mib(256);
 /// So much of the margin may be held too many, rather than splitting a chunk.
 const TOLERANCE: Mib = Mib(64);
+/// The most that is held too many until the next review, in case the job frees it again.
+const MOST_SPARE: Mib = Mib::GIB;
 
 pub struct Floor {
     memory: HeldMemory,
     amount: Mib,
     margin: Mib,
+    /// Like the margin, it is promised to nobody.
+    spare: Mib,
     /// What the job's use and the held memory have come to together. Up to that, whatever the job gives back is
     /// taken. More is taken only from what lies free beyond `headroom`.
     secured: Mib,
@@ -33,6 +37,7 @@ impl Floor {
             // A whole card is held whatever was promised.
             amount: promise.max(memory.amount),
             margin: Mib::ZERO,
+            spare: Mib::ZERO,
             secured: memory.held(),
             // A lender's memory must be taken over even where a neighbour has filled the rest.
             headroom: if memory.amount < promise { memory.free().clamp(LEAST_FREE, HEADROOM) } else { HEADROOM },
@@ -53,6 +58,7 @@ impl Floor {
     /// `room` is our part of the memory that is promised to nobody.
     pub fn set_room(&mut self, room: Mib) {
         self.margin = Mib(self.amount.0 / 4).clamp(MARGIN.0, MARGIN.1).min(room);
+        self.spare = (room - self.margin).min(MOST_SPARE);
     }
 
     /// Before the job takes `amount`. Releases only what does not fit in `free`.
@@ -74,8 +80,10 @@ impl Floor {
     }
 
     /// After the job has taken or freed memory. Does not ask the driver what is free, which takes time.
-    pub fn settle(&mut self, used: Mib) {
-        self.release_excess(used);
+    pub fn settle(&mut self, used: Mib, is_plentiful: bool) {
+        if !is_plentiful || self.held() > self.target(used) + self.spare {
+            self.release_excess(used);
+        }
         self.take_back(used);
     }
 

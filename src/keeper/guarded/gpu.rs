@@ -24,6 +24,8 @@ use crate::units::{Mib, Moment};
 const SLACK: Mib = Mib(32);
 /// It is plentiful while the card and the promise both have this much left.
 const PLENTY: Mib = Mib(512);
+/// Where it is, a reading serves for this long while the job only frees and takes again.
+const RECENT: Duration = Duration::from_millis(10);
 /// The first and the most that is released for a call that does not say how much it needs.
 const UNKNOWN_NEED: (Mib, Mib) = (Mib(32), Mib(2048));
 /// How long a refused call is repeated while a lender has yet to let go.
@@ -61,6 +63,10 @@ pub struct GuardedGpu {
     handed_over: Moment,
     /// The most that the job could have here, by what CUDA last told it.
     offered: Option<Mib>,
+    /// The most that it has had here.
+    peak: Mib,
+    /// What the card had free at the last exchange that read it, and when.
+    last_free: (Mib, Moment),
     position: usize,
     is_capped: bool,
     unit: &'static Unit,
@@ -97,6 +103,8 @@ impl GuardedGpu {
             promise: share.mib,
             handed_over: Moment(0),
             offered: None,
+            peak: Mib::ZERO,
+            last_free: (Mib::ZERO, Moment(0)),
             position,
             is_capped: order.is_capped,
             unit,
@@ -121,13 +129,19 @@ impl GuardedGpu {
         let (allocated, amount) = (Mib::covering(request.allocated), Mib::covering(request.bytes));
         let first = *exchange.first.get_or_insert(request.question);
         let mut reply = Reply { least: request.allocated, most: request.allocated, ..Reply::ANYTHING };
+        if request.question == Question::Take {
+            gauge().note_process(pid);
+        }
         match request.question {
+            Question::Take if self.is_routine(pid, amount) => {
+                exchange.free = self.last_free.0 - amount;
+                self.usage.allow(pid, allocated, amount);
+            }
             Question::Take => {
                 let now = self.hear_from(pid, allocated);
                 exchange.free = now.free - amount;
                 reply.is_yes = self.may_take(amount, now.free);
                 if reply.is_yes {
-                    gauge().note_process(pid);
                     self.usage.allow(pid, allocated, amount);
                     self.make_way(amount, now);
                 } else {
@@ -135,7 +149,8 @@ impl GuardedGpu {
                 }
             }
             Question::Give => {
-                exchange.free = self.unit.memory().unwrap_or_default().free;
+                exchange.free =
+                    self.recent_plenty(amount).unwrap_or_else(|| self.unit.memory().unwrap_or_default().free);
                 let used = self.usage.total() - amount;
                 exchange.used_once_freed = Some(used);
                 self.own_floor().into_iter().for_each(|floor| floor.anticipate(used, exchange.free));
@@ -217,8 +232,22 @@ impl GuardedGpu {
         self.promise - self.usage.total()
     }
 
-    fn note_use(&self) {
+    /// What was free a moment ago, if that leaves plenty beside `amount`. The driver takes longer to tell than to allocate.
+    fn recent_plenty(&self, amount: Mib) -> Option<Mib> {
+        let (free, read) = self.last_free;
+        (free >= amount + PLENTY && !(read + RECENT).has_passed()).then_some(free)
+    }
+
+    /// Whether `pid` only takes back what the job has had before, far from any limit.
+    fn is_routine(&self, pid: u32, amount: Mib) -> bool {
+        let is_handing_over = matches!(&self.holding, Holding::UntilArrival(gpu) if !gpu.is_done());
+        let is_within = self.usage.allocated() + amount <= self.peak && amount + PLENTY <= self.left();
+        self.usage.has(pid) && is_within && !is_handing_over && self.recent_plenty(amount).is_some()
+    }
+
+    fn note_use(&mut self) {
         if let used @ Mib(1..) = self.usage.allocated() {
+            self.peak = self.peak.max(used);
             gauge().note_guarded(used, self.offered, &self.in_force.locks);
         }
     }
@@ -234,6 +263,7 @@ impl GuardedGpu {
     /// Brings the books up to date while `pid` holds still.
     fn hear_from(&mut self, pid: u32, allocated: Mib) -> GpuReading {
         let now = self.read();
+        self.last_free = (now.free, Moment::now());
         self.usage.observe(&now.used);
         self.usage.allow(pid, allocated, Mib::ZERO);
         self.usage.measure_overhead(pid, &now.used);
@@ -315,11 +345,12 @@ impl GuardedGpu {
         if exchange.short_since.is_some() {
             self.hear_from(pid, allocated);
         }
-        let slack = if exchange.free >= PLENTY && self.left() >= PLENTY { SLACK } else { Mib::ZERO };
+        let is_plentiful = exchange.free >= PLENTY && self.left() >= PLENTY;
+        let slack = if is_plentiful { SLACK } else { Mib::ZERO };
         self.usage.allow(pid, allocated, slack);
         self.note_use();
         let used = self.usage.total();
-        self.own_floor().into_iter().for_each(|floor| floor.settle(used));
+        self.own_floor().into_iter().for_each(|floor| floor.settle(used, is_plentiful));
         slack
     }
 
