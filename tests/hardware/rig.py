@@ -158,6 +158,7 @@ class Rig:
 
     def close(self) -> None:
         self.end_jobs()
+        until("the jobs are recorded", lambda: not {"gpurun-keeper", "gpurun-parent"} & {*self.processes().values()})
         self.folder.cleanup()
 
     def processes(self) -> dict[int, str]:
