@@ -32,10 +32,10 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 /// The GPUs' processes are read at a tenth of the job's age, within these limits.
 const QUICKEST: Duration = Duration::from_millis(50);
 const SLOWEST: Duration = Duration::from_millis(500);
-/// Once the job is on its GPUs, a reading is only for its peak. The pause is then this many times the cost of
-/// the last one, if that is longer, up to `LONGEST_PAUSE`.
+/// While the command runs, the pause may grow to this many times the cost of the last reading.
 const PAUSE_PER_COST: u32 = 2000;
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// Its limit until the job has reached its GPUs, and after that, when a reading is only for the peak.
+const LONGEST_PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3));
 /// How long the next job's launch has the processor to itself, before this one is recorded.
 const HEAD_START: Duration = Duration::from_millis(2);
 /// A keeper that is stuck in the driver would keep the claim for ever, so it ends after this many seconds.
@@ -102,9 +102,8 @@ impl<'a> Follower<'a> {
             has_reached_gpu |= !self.on_gpus(true).is_empty();
             recording.attend();
             let earlier = std::mem::replace(&mut spent, cpu_time());
-            if has_reached_gpu {
-                slowest = (spent.saturating_sub(earlier) * PAUSE_PER_COST).clamp(SLOWEST, LONGEST_PAUSE);
-            }
+            let longest = if has_reached_gpu { LONGEST_PAUSE.1 } else { LONGEST_PAUSE.0 };
+            slowest = (spent.saturating_sub(earlier) * PAUSE_PER_COST).clamp(SLOWEST, longest);
         }
         has_reached_gpu
     }
