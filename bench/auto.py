@@ -98,7 +98,7 @@ def sweep(rig: Rig, _gpu: Gpu) -> None:
 
 
 def mixed_sweep(rig: Rig, _gpu: Gpu) -> None:
-    """A first run and a last retry need an idle GPU, so the neighbour comes and goes."""
+    """A first run and a last retry need an idle GPU, so the neighbour comes and goes. It takes three minutes."""
     if not _warm_up(rig, "a sweep of mixed needs"):
         return
     needs = [2048 + (30720 - 2048) * run // 23 for run in range(24)]

@@ -54,15 +54,21 @@ static int calls_of_a_launch(void) {
     dl_iterate_phdr(ask_for_huge_pages, NULL);
 #define CALL(name, types, ...) ((int(*) types)dlsym(nvml, "nvml" name))(__VA_ARGS__)
     if (CALL("Init_v2", (void)) || CALL("DeviceGetCount_v2", (unsigned *), &count)) return 1;
+    CALL("SystemGetDriverVersion", (void *, unsigned), buffer + 8, 96);
     for (unsigned index = 0; index < count; index++) {
         if (CALL("DeviceGetHandleByIndex_v2", (unsigned, void **), index, &device)) return 1;
         CALL("DeviceGetUUID", (void *, void *, unsigned), device, buffer + 8, 96);
         CALL("DeviceGetName", (void *, void *, unsigned), device, buffer + 8, 96);
         CALL("DeviceGetMigMode", (void *, unsigned *, unsigned *), device, &mode, &room);
         CALL("DeviceGetMemoryInfo_v2", (void *, void *), device, buffer);
-        room = 64;
-        CALL("DeviceGetComputeRunningProcesses_v3", (void *, unsigned *, void *), device, &room, buffer + 8);
+#define LIST(kind) CALL("DeviceGet" kind "RunningProcesses_v2", (void *, unsigned *, void *), device, &room, buffer + 8)
+        room = 64, LIST("Compute");
+        room = 64, LIST("MPSCompute");
+        room = 64, LIST("Graphics");
+        CALL("DeviceGetMemoryInfo_v2", (void *, void *), device, buffer);
         CALL("DeviceGetComputeMode", (void *, unsigned *), device, &mode);
+        unsigned long long recovery_action[5] = {230};
+        CALL("DeviceGetFieldValues", (void *, int, void *), device, 1, recovery_action);
     }
     dprintf(1, "%.9f\n", now() - start);
     return 0;

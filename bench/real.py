@@ -145,15 +145,15 @@ def back_to_back(rig: Rig, _gpu: Gpu) -> None:
 def keeper(rig: Rig, _gpu: Gpu) -> None:
     job = rig.start("gpurun", *REQUEST, *CUDA_JOB, "say=up", "wait", "take=64", "say=has", "wait")
     job.expect("up")
-    # By then it reads the driver at its slowest.
-    time.sleep(5)
+    # By then it reads the driver at its slowest. Each measurement spans two of its readings of the load.
+    time.sleep(10)
     pids = [pid for pid, name in rig.processes().items() if name == "gpurun-keeper"]
-    cost = f"{cpu_percent(pids, 4):.3f}% of a core, {memory_mib(pids, 'Private'):.1f} MiB private"
+    cost = f"{cpu_percent(pids, 10):.3f}% of a core, {memory_mib(pids, 'Private'):.1f} MiB private"
     show("a keeper, before its job is on the GPU", cost)
     job.proceed()
     job.expect("has")
     time.sleep(1)
-    show("a keeper, after that", f"{cpu_percent(pids, 4):.3f}% of a core")
+    show("a keeper, after that", f"{cpu_percent(pids, 10):.3f}% of a core")
 
 
 def waiter(rig: Rig, gpu: Gpu) -> None:
