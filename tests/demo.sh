@@ -12,7 +12,7 @@ tests/sim/build.sh "$scratch"
 cp "$GPURUN_BIN" "$scratch/gpurun"
 unset CUDA_VISIBLE_DEVICES
 export PATH="$scratch:$PATH" LD_LIBRARY_PATH="$scratch" GPUSIM="$scratch/machine" GPURUN_DIR="$scratch/ledger"
-export XDG_STATE_HOME="$scratch/state"
+export XDG_STATE_HOME="$scratch/state" GPURUN_HISTORY=off
 gpusim init 24G 24G 24G 24G
 
 # job NAME SIZE SECONDS OPTION...: uses SIZE on each of its GPUs for SECONDS.
