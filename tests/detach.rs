@@ -61,6 +61,18 @@ fn every_mistake_that_can_be_known_is_told_at_once_and_leaves_nothing() {
 }
 
 #[test]
+fn a_tilde_that_the_shell_left_in_a_logs_path_is_the_home_folder() {
+    let host = Host::for_jobs(["24G"]);
+    host.run("mkdir own _").succeeds();
+    for (options, file) in
+        [("--log=~/a", "own/a"), ("--log '~/%x.log'", "own/echo.log"), ("--name '~' --log %x/b", "_/b")]
+    {
+        host.run(&format!("gpurun -q --follow $(HOME=$PWD/own gpurun -dq {options} echo text)")).succeeds();
+        assert_eq!(host.read(file), "text\n");
+    }
+}
+
+#[test]
 fn a_loop_keeps_its_order() {
     let host = Host::for_jobs(["24G"]);
     let busy = host.launch("").until_running();

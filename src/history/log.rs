@@ -28,7 +28,7 @@ impl Log {
     /// `pattern` is the value of `--log`. Fails for a log that is known not to take any output.
     pub fn open(pattern: Option<&OsStr>, job: Id, name: &str) -> Result<Self> {
         let (path, mode) = match pattern {
-            Some(pattern) => (expand(pattern, job, name)?, 0o666),
+            Some(pattern) => (in_home(expand(pattern, job, name)?), 0o666),
             None => (Store::locate()?.log_folder()?.join(expand("%x-%j.log".as_ref(), job, name)?), 0o600),
         };
         let unwritable = |cause: io::Error| {
@@ -87,9 +87,17 @@ fn expand(pattern: &OsStr, job: Id, name: &str) -> Result<PathBuf> {
     Ok(OsString::from_vec(path).into())
 }
 
+/// A shell leaves the `~` alone in `--log=~/out`, and in the quotes that many put around a `%`.
+fn in_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
 /// A name must not lead into another folder, nor act on the terminal that lists the file.
 fn for_file(name: &str) -> String {
-    let is_harmful = |c: char| c == '/' || c.is_control() || name == "..";
+    let is_harmful = |c: char| c == '/' || c.is_control() || matches!(name, ".." | "~");
     let chars = name.char_indices().take_while(|&(position, _)| position < LONGEST_NAME);
     chars.map(|(_, c)| if is_harmful(c) { '_' } else { c }).collect()
 }
