@@ -19,6 +19,16 @@ fn it_prints_the_log_from_its_start_as_it_grows_and_exits_with_the_jobs_status()
 }
 
 #[test]
+fn a_log_is_never_copied_to_itself() {
+    let host = Host::for_jobs(["24G"]);
+    for log in ["out", "/dev/stdout"] {
+        host.run(&format!("rm -f out; gpurun -dq --name {log} --log {log} echo text >>out")).succeeds();
+        host.run(&format!("ulimit -f 8; gpurun --follow {log} >>out")).succeeds().says("also where this output goes");
+        assert_eq!(host.read("out").matches("text").count(), 1);
+    }
+}
+
+#[test]
 fn a_signal_gives_128_and_its_number_and_quiet_only_waits() {
     let host = Host::for_jobs(["24G"]);
     host.detach("sh -c 'echo text; kill -KILL 0'");

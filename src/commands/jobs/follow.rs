@@ -5,6 +5,7 @@ use std::io::{self, Seek};
 use std::time::Duration;
 
 use itertools::Itertools;
+use nix::sys::stat::{fstat, stat};
 
 use super::own::OwnJobs;
 use super::tracked::Tracked;
@@ -64,9 +65,18 @@ fn one(mut tracked: Tracked, is_quiet: bool, reporter: &Reporter) -> Result<i32>
 }
 
 fn open(path: &OsText) -> std::result::Result<File, String> {
-    let is_file = |meta: std::fs::Metadata| meta.is_file().then_some(()).ok_or(io::Error::other("it is not a file"));
-    (path.as_path().metadata().and_then(is_file).and_then(|()| File::open(path.as_path())))
-        .map_err(|cause| format!("cannot read the log {}: {cause}", path.escaped()))
+    let checked = || {
+        let log = stat(path.as_path())?;
+        if log.st_mode & libc::S_IFMT != libc::S_IFREG {
+            return Err(io::Error::other("it is not a file"));
+        }
+        // Copying it to itself would never end, and fill the disk.
+        if fstat(io::stdout()).is_ok_and(|output| (output.st_dev, output.st_ino) == (log.st_dev, log.st_ino)) {
+            return Err(io::Error::other("it is also where this output goes"));
+        }
+        File::open(path.as_path())
+    };
+    checked().map_err(|cause| format!("cannot read the log {}: {cause}", path.escaped()))
 }
 
 fn copy_rest(log: &mut File) -> Result<()> {
