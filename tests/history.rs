@@ -193,6 +193,7 @@ fn a_long_history_shows_its_latest_and_fits_the_window() {
     host.run("gpurun status --history").prints("run-3000 ").prints("These are the latest 2000");
     assert_eq!(host.history().len(), 5000);
     assert_eq!(host.run("gpurun status --history run-7").stdout.lines().count(), 2);
+    host.run("gpurun status --history run-x").succeeds().prints("No ended job in the history has that id");
 }
 
 #[test]

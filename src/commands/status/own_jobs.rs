@@ -32,7 +32,11 @@ pub fn history_json(job: Option<&JobName>) -> Result<Value> {
 /// The whole page of `status --history`.
 pub fn history_page(job: Option<&JobName>, canvas: Canvas) -> Result<String> {
     // One more than is shown tells that there are earlier ones.
-    Ok(history::page(&latest(job, history::room(canvas) + 1)?, canvas))
+    let jobs = latest(job, history::room(canvas) + 1)?;
+    Ok(match job {
+        Some(_) if jobs.is_empty() => "No ended job in the history has that id, PID or name.\n".to_owned(),
+        _ => history::page(&jobs, canvas),
+    })
 }
 
 /// Labelled facts about a job that waits or runs, such as its command, folder and log. They are escaped.
