@@ -26,6 +26,8 @@ const LARGEST_DISPLAY_CARD: Mib = Mib(12 * 1024);
 #[derive(Clone, Copy)]
 pub struct Limits<'a> {
     pub spec: &'a ClaimSpec<'a>,
+    /// The spec's, or one that is being tried in its place.
+    pub request: &'a Request,
     pub visible: &'a VisibleGpus,
     pub settings: &'a Settings,
 }
@@ -49,7 +51,7 @@ impl Bounds {
         has_waited: bool,
     ) -> Attempt<Self> {
         let (spec, parent) = (limits.spec, enclosing.parent);
-        let (request, quota) = (&spec.request(), limits.quota(parent));
+        let (request, quota) = (limits.request, limits.quota(parent));
         let mut bounds = Self::barring(snapshot, parent, |gpu| limits.bar(parent, gpu));
         if let Err(never) = never::check(request, quota, &bounds.allowed, parent, snapshot) {
             let error = bounds.explain(&never, limits, parent, snapshot);
@@ -102,7 +104,7 @@ impl Bounds {
         let barred = snapshot.gpus.iter().zip(&self.bars).filter(|(_, it)| it.as_ref() == Some(&bar));
         let excluded: Vec<&Gpu> = barred.map(|(gpu, _)| gpu).collect();
         let all: Vec<Uuid> = self.allowed.iter().chain(excluded.iter().map(|gpu| &gpu.uuid)).cloned().collect();
-        match never::check(&limits.spec.request(), limits.quota(parent), &all, parent, snapshot) {
+        match never::check(limits.request, limits.quota(parent), &all, parent, snapshot) {
             Ok(()) => view::never::blame_settings(error, never, &excluded, &bar),
             Err(_) => error,
         }
@@ -111,11 +113,10 @@ impl Bounds {
     /// Rules out the GPUs on which the memory of a pick's own callers leaves too little.
     pub fn beside_callers(
         mut self,
-        spec: &ClaimSpec<'_>,
+        Limits { spec, request, .. }: Limits<'_>,
         replaced: Option<&Claim>,
         snapshot: &Snapshot,
     ) -> Result<Self> {
-        let request = &spec.request();
         let Some(size) = request.min_free.filter(|_| snapshot.pids_are_ours) else { return Ok(self) };
         let (callers, (needed, _)) = (spec.callers(), never::bounds(request, &self.allowed, snapshot));
         for (gpu, bar) in snapshot.gpus.iter().zip(&mut self.bars).filter(|(_, bar)| bar.is_none()) {
@@ -151,7 +152,7 @@ impl Bounds {
 
     /// For a claim of our own, where the variable does not bind us to an ancestor's and they leave room for one.
     fn beside(limits: Limits<'_>, enclosing: &Enclosing<'_>, snapshot: &Snapshot) -> Option<Self> {
-        let (request, quota) = (&limits.spec.request(), limits.quota(None));
+        let (request, quota) = (limits.request, limits.quota(None));
         let is_taken = |gpu: &Gpu| !enclosing::leaves_room(&enclosing.ancestors, request, gpu);
         let bounds = Self::barring(snapshot, None, |gpu| {
             limits.bar(None, gpu).or_else(|| is_taken(gpu).then(|| "taken by the enclosing job".to_owned()))
@@ -200,7 +201,7 @@ impl Limits<'_> {
 
     /// Why `gpu` is out of bounds, if it is.
     fn bar(self, parent: Option<&Claim>, gpu: &Gpu) -> Option<String> {
-        let Self { spec, visible, settings } = self;
+        let Self { spec, visible, settings, .. } = self;
         let is_outside_parent = parent.is_some_and(|parent| parent.share_of(&gpu.uuid).is_none());
         (is_outside_parent.then(|| "outside the enclosing job's claim".to_owned()))
             .or_else(|| spec.taken.contains(&gpu.uuid).then(|| "held already".to_owned()))

@@ -66,14 +66,17 @@ impl<'a> Observer<'a> {
             Some(visible) => visible,
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
-        let limits = Limits { spec: cx.spec, visible, settings: &settings };
+        let as_typed = Limits { spec: cx.spec, request: &cx.spec.options.request, visible, settings: &settings };
         if let Some(sizing) = cx.spec.sizing {
-            sizing::ask_for(sizing.follow(&ledger, &entries)?, limits, &enclosing, &snapshot);
-            entry.waiter.record.request = Some(cx.spec.request());
+            let sized = sizing::request_for(sizing.follow(&ledger, &entries)?, as_typed, &enclosing, &snapshot);
+            entry.waiter.record.request = Some(sized.clone());
+            cx.spec.sized.replace(Some(sized));
         }
+        let request = &cx.spec.request();
+        let limits = Limits { request, ..as_typed };
         let mut bounds = Bounds::check(limits, &enclosing, &snapshot, entry.has_waited())?;
         let replaced = cx.spec.replaced(&entries.claims, &bounds.allowed);
-        bounds = bounds.beside_callers(cx.spec, replaced, &snapshot)?;
+        bounds = bounds.beside_callers(limits, replaced, &snapshot)?;
         if let Some(replaced) = replaced {
             bounds = bounds.stay_on(replaced, &cx.spec.options.request, &entries.claims, &snapshot);
         }

@@ -8,20 +8,17 @@ use crate::gpu::Snapshot;
 use crate::request::{Request, Size};
 use crate::units::Mib;
 
-/// Has the spec ask for `guess` or, where that is too much, for a whole card of the largest kind.
-pub fn ask_for(guess: Option<Size>, limits: Limits<'_>, enclosing: &Enclosing<'_>, snapshot: &Snapshot) {
-    let Limits { spec, .. } = limits;
+/// The request for `guess` or, where that is too much, for a whole card of the largest kind.
+pub fn request_for(guess: Option<Size>, limits: Limits<'_>, enclosing: &Enclosing<'_>, snapshot: &Snapshot) -> Request {
     let request = |min_free: Option<Size>, is_whole: bool| Request {
         min_free,
         up_to: is_whole.then_some(Size::Millionths(1_000_000)),
-        exclusive: is_whole || spec.options.request.exclusive,
-        ..spec.options.request.clone()
+        exclusive: is_whole || limits.request.exclusive,
+        ..limits.request.clone()
     };
-    let is_possible = |request: &Request| {
-        spec.sized.replace(Some(request.clone()));
-        Bounds::check(limits, enclosing, snapshot, false).is_ok()
-    };
-    let chosen = match guess {
+    let is_possible =
+        |request: &Request| Bounds::check(Limits { request, ..limits }, enclosing, snapshot, false).is_ok();
+    match guess {
         // A desktop may keep the last of a card for ever, and an idle GPU is given all the same.
         Some(Size::Mib(amount)) if !is_possible(&request(Some(Size::Mib(amount + Mib(amount.0 / 32))), false)) => {
             let capacities = snapshot.gpus.iter().map(|gpu| gpu.capacity()).sorted().rev().dedup();
@@ -29,6 +26,5 @@ pub fn ask_for(guess: Option<Size>, limits: Limits<'_>, enclosing: &Enclosing<'_
             whole.find(is_possible).unwrap_or_else(|| request(None, false))
         }
         _ => request(guess, false),
-    };
-    spec.sized.replace(Some(chosen));
+    }
 }
