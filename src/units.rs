@@ -84,6 +84,10 @@ impl Moment {
     pub fn has_passed(self) -> bool {
         self <= Self::now()
     }
+
+    pub fn abs_diff(self, other: Self) -> Duration {
+        self.max(other) - self.min(other)
+    }
 }
 
 impl Add<Duration> for Moment {

@@ -26,17 +26,15 @@ pub struct KeeperHandle {
 }
 
 impl KeeperHandle {
-    pub fn start(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
+    /// With `joins_mps`, it is a client of the MPS daemon if there is one.
+    pub fn start(gpus: &[Uuid], ledger: &Path, joins_mps: bool) -> Result<Self> {
         let serve = |channel| {
-            mps::bypass();
+            if !joins_mps {
+                mps::bypass();
+            }
             server::serve(channel, gpus, ledger)
         };
         Ok(Self { helper: Helper::start_orphan(TITLE, serve)?, devices: None })
-    }
-
-    /// As a client of the MPS daemon, if there is one.
-    pub fn start_under_mps(gpus: &[Uuid], ledger: &Path) -> Result<Self> {
-        Ok(Self { helper: Helper::start_orphan(TITLE, |channel| server::serve(channel, gpus, ledger))?, devices: None })
     }
 
     /// Waits for CUDA to start.

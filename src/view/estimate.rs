@@ -77,7 +77,7 @@ impl Estimate {
     /// That an estimate has gone is no news once its time has all but come.
     fn note(&mut self, start: Option<Moment>, now: Moment) {
         let is_news = match (self.told, start) {
-            (Some(told), Some(start)) => told.max(start) - told.min(start) > NOTABLE_MOVE.max((start - now) / 4),
+            (Some(told), Some(start)) => told.abs_diff(start) > NOTABLE_MOVE.max((start - now) / 4),
             (Some(told), None) => told - now > NOTABLE_MOVE,
             (None, _) => true,
         };

@@ -38,8 +38,7 @@ impl<'a> Holding<'a> {
     /// Starts the keeper, if we need one and have none.
     pub fn start_keeper(&mut self, gpus: &[Uuid]) -> Result<()> {
         if self.cx.spec.needs_keeper() && self.keeper.is_none() {
-            let start = if self.joins_mps { KeeperHandle::start_under_mps } else { KeeperHandle::start };
-            self.keeper = Some(start(gpus, self.cx.ledger_path)?);
+            self.keeper = Some(KeeperHandle::start(gpus, self.cx.ledger_path, self.joins_mps)?);
         }
         Ok(())
     }

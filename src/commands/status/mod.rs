@@ -7,6 +7,7 @@ mod redraw;
 use std::time::Duration;
 
 use self::keyboard::Next;
+use super::jobs::is_meant;
 use crate::error::{Error, Result};
 use crate::gpu::reader::Reader;
 use crate::ledger::{Ledger, Waiter};
@@ -94,7 +95,7 @@ impl Page<'_> {
         }
         let mut overview = Overview::new(&input, &ledger, waiters, &Names::new(signals))?;
         match &self.status.job {
-            Some(job) => overview.keep_jobs(our_uid(), |id, pid, label| own_jobs::is_meant(job, id, pid, label.text())),
+            Some(job) => overview.keep_jobs(our_uid(), |id, pid, label| is_meant(job, id, pid, label.text())),
             None if self.status.mine => overview.keep_jobs(our_uid(), |_, _, _| true),
             None => {}
         }

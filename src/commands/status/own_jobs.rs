@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::commands::jobs::{self, OwnJobs};
+use crate::commands::jobs::OwnJobs;
 use crate::error::Result;
 use crate::grant::Id;
 use crate::history::recorder::{self, Call};
@@ -18,11 +18,6 @@ use crate::view::table::Canvas;
 
 /// How long the recorder of a job that the state folder does not have yet gets to answer.
 const PATIENCE: Duration = Duration::from_millis(200);
-
-/// Whether `job` stands for the job of our user that has this id, PID and name.
-pub fn is_meant(job: &JobName, id: Id, pid: Option<u32>, name: &str) -> bool {
-    jobs::is_meant(job, id, pid, name)
-}
 
 /// The value of `history` in the JSON.
 pub fn history_json(job: Option<&JobName>) -> Result<Value> {

@@ -67,7 +67,7 @@ pub fn starts(input: PolicyInput<'_>, question: Question<'_>) -> Result<Starts> 
     starts.retain(|&id, &mut start| wanted.is_none_or(|us| us == id) && start - input.now <= FURTHEST);
     if is_in_doubt && !starts.is_empty() {
         let (others, _) = imagine(Unknowns::Leave)?;
-        let agree = |a: Moment, b: Moment| a.max(b) - a.min(b) <= (a - input.now) / AGREEMENT;
+        let agree = |a: Moment, b: Moment| a.abs_diff(b) <= (a - input.now) / AGREEMENT;
         starts.retain(|id, &mut start| others.get(id).is_some_and(|&other| agree(start, other)));
     }
     Ok(starts)

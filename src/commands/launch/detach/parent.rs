@@ -25,6 +25,7 @@ use crate::sys::process::Identity;
 use crate::sys::signals::first_ready;
 use crate::sys::startup::set_title;
 use crate::units::Moment;
+use crate::view::history::refusal;
 use crate::view::reporter::{self, Reporter};
 
 /// A keeper calls as its job starts. One that has not by this long after the command's end is gone.
@@ -133,7 +134,7 @@ impl Parent {
 
     fn finish(mut self, status: ExitStatus, findings: Findings) {
         if let Some(wanted) = findings.usage.wanted.filter(|_| !status.success()) {
-            reporter::report(&Error::failed(format!("the job was refused memory when it wanted {wanted} in all")));
+            reporter::report(&Error::failed(format!("the job was refused memory {}", refusal(wanted))));
         }
         if findings.ran_out_of_time {
             reporter::report(&Error::failed("the job was ended, since its --max-time had run out"));

@@ -88,7 +88,8 @@ impl Handover<'_> {
     fn start_keeper(self, granted: &mut Granted) -> Result<()> {
         if self.spec.hold.is_some() {
             let gpus: Vec<Uuid> = granted.record.gpus.iter().map(|share| share.uuid.clone()).collect();
-            let keeper = wait::patiently(self.signals, self.reporter, || KeeperHandle::start(&gpus, &Ledger::path()))?;
+            let keeper =
+                wait::patiently(self.signals, self.reporter, || KeeperHandle::start(&gpus, &Ledger::path(), false))?;
             granted.keeper.insert(keeper).ready(self.signals, Moment::after(PATIENCE), &|| self.report_cuda())?;
         }
         Ok(())
