@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{Host, Terminal, can_unshare, skip, until};
@@ -57,6 +58,29 @@ fn a_scripts_next_line_finds_the_job_in_the_history() {
         "for n in $(seq 10); do for how in -q --hold; do gpurun $how sh -c \"exit $n\"; {last} | grep -q \"exit $n .*exit $n\" || exit; done; done"
     );
     host.run(&script).succeeds();
+}
+
+#[test]
+fn jobs_keep_the_order_of_their_ends_though_the_first_is_recorded_last() {
+    let host = Host::for_jobs(["24G"]);
+    host.detach("--name step ./gated a 3");
+    host.until_started("a");
+    host.signal_helpers("gpurun-parent", Signal::SIGSTOP);
+    host.open("a");
+    host.run("gpurun --name step sh -c 'exit 4'");
+    until("the second is recorded", || !host.run("cat state/gpurun/history/*").stdout.is_empty());
+    host.signal_helpers("gpurun-parent", Signal::SIGCONT);
+    until("the first is recorded", || host.helpers("gpurun-parent").is_empty());
+    assert_eq!(host.history_of(&["status"]), json!([[3], [4]]));
+}
+
+#[test]
+fn a_record_that_was_written_late_is_listed_in_its_place() {
+    let host = Host::for_jobs(["24G"]);
+    let written = (0..1000).filter(|number| number % 100 != 7).chain((7..1000).step_by(100));
+    write(&host, "history/a-1.jsonl", written.map(|number| record(number, "a")));
+    let names: Vec<_> = (0..1000).map(|number| [format!("run-{number}")]).collect();
+    assert_eq!(host.history_of(&["name"]), json!(names));
 }
 
 #[test]

@@ -120,11 +120,11 @@ impl JobRecord {
     }
 
     /// `cause` is what has made it end, where that was gpurun.
-    pub fn end(&mut self, status: Option<ExitStatus>, cause: Option<EndedBy>) {
+    pub fn end(&mut self, at: Timestamp, status: Option<ExitStatus>, cause: Option<EndedBy>) {
         let signal = status.and_then(|status| status.signal());
         self.status = signal.map(|signal| 128 + signal).or(status.and_then(|status| status.code()));
         self.ended_by = cause.or(signal.map(|_| EndedBy::Signal)).or(Some(EndedBy::Exit));
-        (self.ended, self.recorder) = (Some(Timestamp::now()), None);
+        (self.ended, self.recorder) = (Some(at), None);
     }
 
     /// It is not known to have lasted beyond `last_seen`.

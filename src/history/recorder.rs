@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::record::{EndedBy, JobRecord, Usage};
@@ -37,6 +38,15 @@ pub enum Call {
 pub struct Findings {
     pub usage: Usage,
     pub ran_out_of_time: bool,
+    /// Taken before the claim is given up, since the next job may be over before this one's recorder has its turn.
+    pub ended: Option<Timestamp>,
+}
+
+impl Findings {
+    /// Of a job that has ended just now.
+    pub fn now(usage: Usage, ran_out_of_time: bool) -> Self {
+        Self { usage, ran_out_of_time, ended: Some(Timestamp::now()) }
+    }
 }
 
 /// The same in every version.
@@ -100,7 +110,8 @@ impl RecorderSocket {
         self.answer(job);
         job.note_usage(findings.usage);
         let cause = findings.ran_out_of_time.then_some(EndedBy::MaxTime);
-        job.end(status, cause.or(self.was_cancelled.then_some(EndedBy::Cancel)));
+        let cause = cause.or(self.was_cancelled.then_some(EndedBy::Cancel));
+        job.end(findings.ended.unwrap_or_else(Timestamp::now), status, cause);
         self.tell_followers(job);
     }
 }

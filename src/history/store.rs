@@ -1,6 +1,6 @@
 //! The state folder. No file in it has writers on two machines, so it needs no lock, also over NFS.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -22,6 +22,8 @@ const ACTIVE: &str = "active";
 /// A file for each boot of each machine, with the jobs that have ended there.
 const HISTORY: &str = "history";
 const LOGS: &str = "logs";
+/// How many records are read ahead to put them in order. Each job has its own writer, and one may overtake another.
+const READ_AHEAD: usize = 100;
 
 #[derive(Clone)]
 pub struct Store {
@@ -110,12 +112,13 @@ impl Store {
         Ok(jobs)
     }
 
-    /// The history together with `others` that have ended, the latest first. It reads only as far as it is asked.
+    /// The history together with `others` that have ended, the latest first. It reads little more than is taken.
     pub fn ended_jobs(&self, mut others: Vec<JobRecord>) -> Result<impl Iterator<Item = JobRecord> + use<>> {
         others.sort_by_key(|job| std::cmp::Reverse(job.ended));
         let boxed = |file: PathBuf| Box::new(Backwards::of(file)) as Box<dyn Iterator<Item = JobRecord>>;
         let sources = self.files(HISTORY)?.into_iter().map(boxed).chain([Box::new(others.into_iter()) as _]);
-        Ok(sources.kmerge_by(|a, b| a.ended > b.ended).filter(JobRecord::has_ended).unique_by(|job| job.id))
+        let merged = sources.kmerge_by(|a, b| a.ended > b.ended).filter(JobRecord::has_ended);
+        Ok(latest_first(merged.unique_by(|job| job.id)))
     }
 
     /// When the machine is last known to have been up, for a job that its reboot has ended.
@@ -157,6 +160,17 @@ impl Store {
         Error::failed(format!("cannot use the state folder {}: {}", shown(&self.path), describe(cause)))
             .hint("make it writable and leave room in it, or set XDG_STATE_HOME to another place")
     }
+}
+
+/// Sorts `jobs`, of which fewer than `READ_AHEAD` have come too early at any point.
+fn latest_first(mut jobs: impl Iterator<Item = JobRecord>) -> impl Iterator<Item = JobRecord> {
+    let mut ahead: VecDeque<JobRecord> = VecDeque::new();
+    std::iter::from_fn(move || {
+        for job in jobs.by_ref().take(READ_AHEAD - ahead.len()) {
+            ahead.insert(ahead.partition_point(|other| other.ended >= job.ended), job);
+        }
+        ahead.pop_front()
+    })
 }
 
 /// Of a job on another machine, or in another container, nothing can be said.

@@ -20,7 +20,7 @@ use crate::view::history::SHORT_ID;
 
 /// How long a job that has just ended is waited for to appear in the history.
 const RECORDING: Duration = Duration::from_secs(2);
-/// The history is in the order in which it was written, which is that of the jobs' ends to within this.
+/// Where hundreds of jobs have ended at once, the history is in the order of their ends only to within this.
 const DISORDER: SignedDuration = SignedDuration::from_secs(60);
 /// How many ended jobs' names a shell offers.
 const RECENT: usize = 500;

@@ -80,11 +80,12 @@ impl<'a> Follower<'a> {
             self.await_departure(&mut recording);
         }
         let struck = limit.and_then(TimeLimit::lift);
-        let findings = Findings { usage: gauge().usage(), ran_out_of_time: struck.is_some() };
+        let (usage, ran_out_of_time) = (gauge().usage(), struck.is_some());
         if let Some(limit) = struck {
             self.locks.set_undecided(false);
             limit.finish();
         }
+        let findings = Findings::now(usage, ran_out_of_time);
         recording.check_parent();
         self.locks.unlock_all();
 

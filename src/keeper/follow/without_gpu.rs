@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::recording::Recording;
 use super::time_limit::TimeLimit;
 use crate::error::Result;
+use crate::history::Usage;
 use crate::history::recorder::Findings;
 use crate::keeper::description::JobDescription;
 use crate::keeper::protocol::TITLE;
@@ -41,6 +42,6 @@ impl JobDescription {
         }
         let ran_out_of_time = limit.and_then(TimeLimit::lift).map(TimeLimit::finish).is_some();
         recording.check_parent();
-        recording.end(&exit, Findings { ran_out_of_time, ..Findings::default() });
+        recording.end(&exit, Findings::now(Usage::default(), ran_out_of_time));
     }
 }
