@@ -58,7 +58,8 @@ fn has(host: &Host, programs: &str) -> bool {
 /// Two jobs of three ranks wait for four GPUs, which come free at once.
 fn two_jobs_run_one_after_the_other(host: &Host, command: &str) {
     host.set_full(true);
-    let jobs = [host.start(command), host.start(command)];
+    // MPICH's launcher fails if its input ends just as the ranks do.
+    let jobs = [(); 2].map(|()| host.start(&format!("{command} </dev/null")));
     until("both jobs wait", || jobs.iter().all(|job| job.stderr().contains("0 of 3 GPUs ready")));
     host.until_waiting(2);
     host.set_full(false);
