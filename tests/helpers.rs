@@ -59,6 +59,23 @@ fn a_queue_drains_through_one_start_of_the_driver_which_then_ends() {
 }
 
 #[test]
+fn waiters_that_each_set_out_to_start_the_shared_reader_end_up_with_one() {
+    if std::process::Command::new("strace").arg("-V").output().is_err() {
+        return skip("strace");
+    }
+    let host = Host::with_gpus(["24G"]).instant();
+    host.set_full(true);
+    // The second comes after the first has found no reader, and before there is one.
+    let first = host.start("strace -f -o /dev/null -e inject=bind:delay_enter=300ms gpurun -m 9G true").until_queued();
+    let second = host.start("gpurun -m 10G true").until_queued();
+    // Only a shared reader leaves its starter's folder.
+    let is_shared = |pid: u32| std::fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|it| it.as_os_str() == "/");
+    until("they share one reader", || matches!(host.helpers("gpurun-nvml")[..], [reader] if is_shared(reader)));
+    host.set_full(false);
+    [first, second].into_iter().for_each(|job| drop(job.finish().succeeds()));
+}
+
+#[test]
 fn a_shared_reader_that_is_killed_or_stopped_holds_nobody_up() {
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
         let host = Host::with_gpus(["24G"]).instant();

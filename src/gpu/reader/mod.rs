@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 use crate::settings;
 use crate::sys::channel::{Channel, Ending, Reply};
 use crate::sys::helper::{self, Helper};
-use crate::sys::service;
+use crate::sys::service::{self, Listener};
 use crate::sys::signals::Signals;
 use crate::timing::TICK;
 use crate::units::Moment;
@@ -94,12 +94,14 @@ impl Reader {
         let link = match service::connect(name) {
             Some(channel) => Link::Joined(channel),
             None if helper::orphans_return_to_us() => return None,
-            None => {
-                let mut helper =
-                    Helper::start_orphan(TITLE, |channel| server::serve(channel, Some(name), None)).ok()?;
-                helper.let_go();
-                Link::Started(helper)
-            }
+            // The name is taken before the fork, so that of waiters who come at once only one starts a reader.
+            None => match Listener::bind(name) {
+                Some(listener) => {
+                    let serve = |channel, listener| server::serve(channel, Some(listener), None);
+                    Link::Started(Helper::start_service(TITLE, listener, serve).ok()?)
+                }
+                None => Link::Joined(service::connect(name)?),
+            },
         };
         Some(Self { link })
     }

@@ -43,28 +43,28 @@ struct Server {
     blocks_reset: bool,
 }
 
-/// Serves `first`, and under `name` anyone else of our user.
-pub fn serve(first: Channel, name: Option<&str>, successor: Option<Successor>) {
-    let listener = name.and_then(Listener::bind);
-    let start_watchdog = || name.map(|_| alarm::set(STUCK_SECONDS));
+/// Serves `first`, and anyone else of our user who calls `listener`.
+pub fn serve(first: Channel, listener: Option<Listener>, successor: Option<Successor>) {
+    let is_shared = listener.is_some();
+    let start_watchdog = || is_shared.then(|| alarm::set(STUCK_SECONDS));
     start_watchdog();
     let driver = match Driver::open() {
         Ok(driver) => driver,
         Err(failure) => return first.send(&ReaderReply::Failed(failure)),
     };
-    let blocks_reset = name.is_some() && driver.awaits_reset();
+    let blocks_reset = is_shared && driver.awaits_reset();
     let mut server = Server { driver, refreshed: Moment::now(), pace: Pace::default(), successor, blocks_reset };
     let mut clients = Vec::from_iter(server.answer(Client::greet(first)));
     // The rest can wait until a launch has had its snapshot. The first listing is slow, and the next may be urgent.
     successor.inspect(|successor| (successor.prepare)());
     helper::report_signals();
-    if name.is_some() {
+    if is_shared {
         let _ = std::env::set_current_dir("/");
     }
     server.driver.units.iter().for_each(|unit| drop(unit.processes()));
-    while listener.is_some() || !clients.is_empty() {
+    while is_shared || !clients.is_empty() {
         // A private reader is ended by its client. Some of a shared one's may not look for a long time.
-        if name.is_some() && server.blocks_reset {
+        if is_shared && server.blocks_reset {
             return;
         }
         let until = match clients.iter().any(|client| !client.watches.is_empty()) {
