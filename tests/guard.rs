@@ -14,7 +14,7 @@ const CAP: &str = "gpurun -m 3G --limit=hard";
 
 /// Another program, which takes all but `leaves` each time that it is told to proceed.
 fn rival(host: &Host, leaves: &str) -> Job {
-    let rounds = (1..=6).map(|round| format!("wait leave={leaves} say=round-{round}"));
+    let rounds = (1..=6).map(|round| format!("wait grab={leaves} say=round-{round}"));
     host.stranger(0, &format!("context say=running {}", rounds.collect::<Vec<_>>().join(" ")))
 }
 

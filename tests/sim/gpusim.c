@@ -115,6 +115,16 @@ static int enter(int device) {
     return free / MIB;
 }
 
+/* Like `leave`, for a rival: a keeper may take some of the memory between its look and its allocation. */
+static void grab_all_but(int left) {
+    start_cuda();
+    for (int amount; (amount = enter(0) - left) > 0;) {
+        int failure = cuMemAlloc_v2(&allocations[allocation_count], amount * MIB);
+        if (!failure) { allocation_count++; return; }
+        if (failure != 2) check(failure);
+    }
+}
+
 /* On one device, and the job goes on whatever the answer. */
 static void try_to_take(int device, const char *size) {
     start_cuda();
@@ -188,6 +198,7 @@ static void run_step(char *value) {
     else if (HAS("name")) prctl(PR_SET_NAME, value);
     else if (IS("close-all")) for (int fd = 3; fd < 1024; fd++) close(fd);
     else if (HAS("context")) start_cuda(), enter(atoi(value));
+    else if (HAS("grab")) grab_all_but(mib(value));
     else if (HAS("try")) try_to_take(0, value);
     else if (HAS("try-second")) try_to_take(1, value);
     else if (IS("show-total")) print_total();
