@@ -198,10 +198,10 @@ fn a_sick_gpu_is_passed_over_with_a_reason_and_the_others_are_rightly_named() {
             .prints("sees 1.")
             .says(&format!("GPU 0 {reason}"))
             .says("using GPU 1 ");
-        assert_eq!(host.chosen("-n all --hold"), Some(vec![1, 2]), "{sickness}");
         assert_eq!(host.chosen("--ids index --only 2"), Some(vec![2]), "{sickness}");
         host.run("gpurun --no-wait --only 0 true").fails(125, reason);
         host.run("gpurun status").succeeds().prints(reason);
+        assert_eq!(host.chosen("-n all --hold"), Some(vec![1, 2]), "{sickness}");
     }
 }
 
