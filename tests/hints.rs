@@ -58,9 +58,12 @@ fn a_program_of_such_a_name_still_runs_and_has_the_hint_if_it_waits() {
 #[test]
 fn an_option_after_the_command_gets_one_hint_if_the_launch_waits() {
     let host = Host::with_gpus(["24G"]).instant();
-    let _first = host.launch("").until_running();
-    let hints =
-        |command: &str| host.run(&format!("gpurun -t 0.5 {command}")).stderr.matches("options go first").count();
+    let hints = |command: &str| {
+        let first = host.launch("").until_running();
+        let waiter = host.start(&format!("gpurun {command}")).until_queued();
+        first.finish();
+        waiter.finish().succeeds().stderr.matches("options go first").count()
+    };
     assert_eq!(["echo --min-free 10G", "echo x -m 10G", "echo --hold=until-exit"].map(hints), [1; 3]);
     assert_eq!(["echo -m pkg.train", "echo -m 1000 --gpus 2", "env gpurun --min-free 1G true"].map(hints), [0; 3]);
 }

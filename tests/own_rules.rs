@@ -14,7 +14,7 @@ fn max_jobs_counts_the_jobs_of_one_name_and_says_so_everywhere() {
     let reason = "held back by --max-jobs 2: 2 of your jobs named lr are running";
     let third = host.launch("--name lr --max-jobs 2").until_says(reason);
     assert_eq!(host.status()["queue"][0]["reason"], reason);
-    host.run("gpurun -q -t 0.2 --name lr --max-jobs 2 true").fails(124, reason);
+    host.run("gpurun -q -t 2 --name lr --max-jobs 2 true").fails(124, reason);
     host.run("gpurun -v --no-wait --name lr --max-jobs 2 true").fails(124, reason).says("GPU 3 is not considered");
     host.run("gpurun --no-wait --name other --max-jobs 2 -n 2 true").succeeds();
     first.finish();

@@ -81,7 +81,8 @@ fn the_owners_job_takes_it_over_with_no_gap_and_it_returns_afterwards() {
     for _ in 0..2 {
         let job = host.start("gpurun gpusim job devices say=running wait show-free use=23G").until_running();
         assert_eq!((job.devices(), host.get("1 live_contexts")), (vec![1], 0));
-        assert!(host.get("1 free") <= 1024 + 526);
+        // Besides the headroom, one chunk may be free while the keeper trades it for its context.
+        assert!(host.get("1 free") <= 1024 + 1024);
         job.finish().succeeds().prints("free 23570");
         until_holding(&host, 1, WHOLE);
     }
