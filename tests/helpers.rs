@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::hold::patient_host;
-use crate::support::{Host, Job, is_root, skip, until};
+use crate::support::{Host, Job, has_strace, is_root, skip, until};
 
 #[test]
 fn a_reservation_says_which_signal_ended_its_keeper() {
@@ -60,7 +60,7 @@ fn a_queue_drains_through_one_start_of_the_driver_which_then_ends() {
 
 #[test]
 fn waiters_that_each_set_out_to_start_the_shared_reader_end_up_with_one() {
-    if std::process::Command::new("strace").arg("-V").output().is_err() {
+    if !has_strace() {
         return skip("strace");
     }
     let host = Host::with_gpus(["24G"]).instant();

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use nix::fcntl::{FcntlArg, fcntl};
 use serde_json::{Value, json};
 
-use crate::support::{ALICE, BOB, Host, Job, can_unshare, is_root, skip, until};
+use crate::support::{ALICE, BOB, Host, Job, can_unshare, has_strace, is_root, skip, until};
 
 fn host() -> Host {
     Host::with_gpus(["24G"]).instant()
@@ -57,7 +57,7 @@ fn by_default_it_is_in_var_tmp_where_a_planted_link_is_not_followed() {
 
 #[test]
 fn no_launch_asks_to_create_a_file_that_is_another_users() {
-    if !is_root() || std::process::Command::new("strace").arg("-V").output().is_err() {
+    if !is_root() || !has_strace() {
         return skip("root and strace");
     }
     let host = host().shared();
@@ -166,7 +166,7 @@ fn a_process_stuck_with_the_lock_is_named_and_overruns_no_timeout() {
 
 #[test]
 fn a_launch_killed_at_any_of_its_writes_to_the_ledger_loses_nobodys_claim() {
-    if std::process::Command::new("strace").arg("-V").output().is_err() {
+    if !has_strace() {
         return skip("strace");
     }
     let host = host();

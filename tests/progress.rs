@@ -1,10 +1,8 @@
 //! If some waiter could start, one does: in long mixed queues, and among waiters that see different things.
 
-use std::process::Command;
-
 use nix::sys::signal::Signal;
 
-use crate::support::{ALICE, BOB, CAROL, Host, Job, can_unshare, is_root, skip, until};
+use crate::support::{ALICE, BOB, CAROL, Host, Job, can_unshare, has_strace, is_root, skip, until};
 
 const CONTAINER: &str = "unshare --pid --fork --mount-proc --kill-child";
 
@@ -40,7 +38,7 @@ fn different_requests_for_eight_of_sixteen_gpus_all_start() {
 
 #[test]
 fn a_look_that_takes_seconds_still_ends_in_a_start() {
-    if Command::new("strace").arg("-V").output().is_err() {
+    if !has_strace() {
         return skip("strace");
     }
     let host = Host::with_gpus(["24G"; 2]).instant();

@@ -115,23 +115,25 @@ static int enter(int device) {
     return free / MIB;
 }
 
+/* Returns whether there was room. Any other failure ends the job. */
+static int take_if_free(int amount) {
+    int code = cuMemAlloc_v2(&allocations[allocation_count], amount * MIB);
+    if (code != 2) check(code), allocation_count++;
+    return !code;
+}
+
 /* Like `leave`, for a rival: a keeper may take some of the memory between its look and its allocation. */
 static void grab_all_but(int left) {
     start_cuda();
-    for (int amount; (amount = enter(0) - left) > 0;) {
-        int failure = cuMemAlloc_v2(&allocations[allocation_count], amount * MIB);
-        if (!failure) { allocation_count++; return; }
-        if (failure != 2) check(failure);
-    }
+    for (int amount; (amount = enter(0) - left) > 0;)
+        if (take_if_free(amount)) return;
 }
 
 /* On one device, and the job goes on whatever the answer. */
 static void try_to_take(int device, const char *size) {
     start_cuda();
     enter(device);
-    int code = cuMemAlloc_v2(&allocations[allocation_count], mib(size) * MIB);
-    if (code != 2) check(code), allocation_count++;
-    printf("%s %s\n", code ? "refused" : "got", size);
+    printf("%s %s\n", take_if_free(mib(size)) ? "got" : "refused", size);
 }
 
 static void print_total(void) {

@@ -45,6 +45,10 @@ pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 
+pub fn has_strace() -> bool {
+    std::process::Command::new("strace").arg("-V").output().is_ok()
+}
+
 pub fn can_unshare() -> bool {
     let unshare = std::process::Command::new("unshare").args(["--pid", "--fork", "--mount-proc", "true"]).output();
     is_root() && unshare.is_ok_and(|output| output.status.success())
