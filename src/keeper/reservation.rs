@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::awaited_job::AwaitedJob;
 use super::cuda::{Failure, Kernel};
-use super::follow::load::LoadWatch;
+use super::follow::load::{LoadWatch, has_load};
 use super::held_gpu::HeldGpu;
 use crate::grant::Id;
 use crate::ledger::format::ClaimKind;
@@ -76,13 +76,13 @@ impl Reservation {
     /// In a thread of its own, since a job's memory must never wait for a reading. Load does not count while
     /// the flag that is returned says that our own kernel runs.
     fn watch_load(&self) -> Arc<AtomicBool> {
-        let mut load = LoadWatch::begin(vec![self.gpu.memory.unit.uuid.clone()], self.gpu.memory.locks.clone());
+        let (unit, mut load) = (self.gpu.memory.unit, LoadWatch::begin(self.gpu.memory.locks.clone()));
         let is_warming = Arc::new(AtomicBool::new(self.keep_warm));
         let shared = Arc::clone(&is_warming);
         let _ = std::thread::Builder::new().spawn(move || {
             loop {
                 std::thread::sleep(load.next - Moment::now());
-                load.sample_if_due(!shared.load(Relaxed));
+                load.sample_if_due(|| !shared.load(Relaxed) && has_load(&[unit]));
             }
         });
         is_warming

@@ -124,6 +124,11 @@ impl Unit {
         self.source.read(self.device.as_ref().map_err(Fault::clone)?).map_err(fault)
     }
 
+    /// In percent. `None` where the driver does not say, as for a MIG slice.
+    pub fn load(&self) -> Option<u32> {
+        Some(self.device.as_ref().ok()?.utilization_rates().ok()?.gpu)
+    }
+
     /// Compute, MPS and graphics processes, each once. `None` where the driver will not say.
     pub fn processes(&self) -> Option<Vec<Process>> {
         Some(self.listing()?.into_iter().map(|(process, _)| process).collect())
@@ -180,7 +185,7 @@ impl Unit {
         let settle = |(process, draws)| survey.settle_role(self.nvml, process, draws, is_shared);
         gpu.processes = listing.map(|listing| listing.into_iter().map(settle).collect());
         if with_load || gpu.listed().iter().any(|process| desktop::may_render(process, &survey.desktop)) {
-            gpu.load = device.utilization_rates().ok().map(|rates| rates.gpu);
+            gpu.load = self.load();
         }
         if awaits_reset(device) {
             return Err(Fault::NeedsReset);
@@ -268,26 +273,41 @@ impl Driver {
         }
     }
 
-    pub fn snapshot(&mut self, extras: Extras, Surroundings { mps_daemon, needs_minors }: Surroundings) -> Snapshot {
+    pub fn snapshot(&mut self, extras: Extras, surroundings: Surroundings) -> Snapshot {
+        if extras.links && self.links.len() != self.units.len() {
+            self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();
+        }
+        let links = if extras.links { self.links.clone() } else { Vec::new() };
+        Snapshot { links, ..self.read(&self.units, extras.load, surroundings) }
+    }
+
+    /// A snapshot that has only one of our units.
+    pub fn snapshot_of(&self, unit: &Unit) -> Snapshot {
+        self.read(std::slice::from_ref(unit), false, Surroundings::default())
+    }
+
+    fn read(
+        &self,
+        units: &[Unit],
+        with_load: bool,
+        Surroundings { mps_daemon, needs_minors }: Surroundings,
+    ) -> Snapshot {
         let mut survey = Survey { pids_are_ours: self.pids_are_ours, desktop: Vec::new() };
-        let mut gpus: Vec<Gpu> = self.units.iter().map(|unit| unit.read(extras.load, &mut survey)).collect();
+        let mut gpus: Vec<Gpu> = units.iter().map(|unit| unit.read(with_load, &mut survey)).collect();
         let foreign_mps_server = mps_daemon.and_then(|daemon| mps::foreign_server(daemon, &gpus));
         let needs_mps = mps_daemon.is_some() && gpus.iter().any(|gpu| gpu.is_single_process);
         gpus.iter_mut().for_each(|gpu| mps::settle_sharing(gpu, mps_daemon, foreign_mps_server));
         let minor = |unit: &Unit| unit.device.as_ref().ok()?.minor_number().ok();
-        if extras.links && self.links.len() != self.units.len() {
-            self.links = self.units.iter().map(|from| self.units.iter().map(|to| link(from, to)).collect()).collect();
-        }
         Snapshot {
             desktop: survey.desktop,
             has_mps: mps_daemon.is_some(),
             needs_mps,
             foreign_mps_server,
-            minors: self.units.iter().filter(|_| needs_minors).map(minor).collect(),
+            minors: units.iter().filter(|_| needs_minors).map(minor).collect(),
             gpus,
             driver: self.version.clone(),
             pids_are_ours: self.pids_are_ours,
-            links: if extras.links { self.links.clone() } else { Vec::new() },
+            links: Vec::new(),
         }
     }
 }

@@ -13,13 +13,13 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::alarm;
 
 use self::gauge::gauge;
-use self::load::LoadWatch;
+use self::load::{LoadWatch, has_load};
 use self::recording::Recording;
 use self::time_limit::TimeLimit;
 use super::description::JobDescription;
 use super::job_processes::JobProcesses;
 use crate::gpu::Process;
-use crate::gpu::nvidia::nvml::Driver;
+use crate::gpu::nvidia::nvml::{Driver, Unit};
 use crate::grant::{Id, Uuid};
 use crate::history::recorder::Findings;
 use crate::ledger::keeper_locks::KeeperLocks;
@@ -74,7 +74,7 @@ impl<'a> Follower<'a> {
         let limit = description.stops_at.and_then(|stops_at| TimeLimit::start(stops_at, self.job.command, self.claim));
         let is_urgent = description.holds_memory;
         let mut recording = Recording::begin(description, Some(self.locks.clone()));
-        self.load = Some(LoadWatch::begin(self.gpus.clone(), self.locks.clone()));
+        self.load = Some(LoadWatch::begin(self.locks.clone()));
 
         if self.await_command(&mut recording) || self.await_arrival(&mut recording) {
             self.await_departure(&mut recording);
@@ -149,16 +149,17 @@ impl<'a> Follower<'a> {
     fn on_gpus(&mut self, has_command: bool) -> Vec<u32> {
         alarm::set(STUCK_SECONDS);
         let driver = self.inherited.or_else(|| self.opened.get_or_init(|| Driver::open().ok()).as_ref());
-        let units = driver.iter().filter(|driver| driver.pids_are_ours).flat_map(|driver| &driver.units);
-        let lists: Vec<Vec<Process>> =
-            units.filter(|unit| self.gpus.contains(&unit.uuid)).filter_map(|unit| unit.processes()).collect();
+        let units: Vec<&Unit> =
+            driver.into_iter().flat_map(|driver| &driver.units).filter(|unit| self.gpus.contains(&unit.uuid)).collect();
+        let listing = units.iter().filter(|_| driver.is_some_and(|driver| driver.pids_are_ours));
+        let lists: Vec<Vec<Process>> = listing.filter_map(|unit| unit.processes()).collect();
         alarm::cancel();
         let pids = self.job.among(lists.iter().flatten().map(|process| process.pid).collect(), has_command);
         self.note_peak(&lists, &pids);
         // Once the command has ended and left nothing on the GPUs, the next job may be waiting for us.
         if let Some(load) = self.load.as_mut().filter(|_| has_command || !pids.is_empty()) {
             alarm::set(STUCK_SECONDS);
-            load.sample_if_due(true);
+            load.sample_if_due(|| has_load(&units));
             alarm::cancel();
         }
         pids

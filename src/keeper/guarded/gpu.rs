@@ -10,7 +10,7 @@ use super::in_force::{InForce, Protections};
 use super::neighbours::{Lender, Neighbours};
 use super::unreached::{Sighting, Unreached};
 use super::usage::Usage;
-use crate::gpu::nvidia::nvml::Unit;
+use crate::gpu::nvidia::nvml::{Driver, Unit};
 use crate::grant::Id;
 use crate::guard::wire::{Question, Reply, Request};
 use crate::keeper::awaited_job::GpuReading;
@@ -87,14 +87,14 @@ impl GuardedGpu {
     pub fn new(
         order: &'static GuardOrder,
         position: usize,
+        driver: &'static Driver,
         unit: &'static Unit,
-        pids_are_ours: bool,
         ledger: &'static Path,
         holding: Holding,
         in_force: &'static InForce,
     ) -> Self {
-        let share = &order.shares[position];
-        let neighbours = Neighbours::new(ledger, share);
+        let (share, pids_are_ours) = (&order.shares[position], driver.pids_are_ours);
+        let neighbours = Neighbours::new(ledger, share, driver, unit);
         let lender = neighbours.lender();
         let before = GpuReading::of(unit, pids_are_ours, holding.held());
         Self {
@@ -292,7 +292,7 @@ impl GuardedGpu {
             return self.most_free().is_none_or(|most| amount <= most);
         }
         let (needed, locks) = (self.usage.total() + amount, &self.in_force.locks);
-        let Some(raised) = growth::raise(self.claim, &self.share.uuid, needed, &mut self.neighbours, locks) else {
+        let Some(raised) = growth::raise(self.claim, &self.share.uuid, needed, &self.neighbours, locks) else {
             return false;
         };
         self.promise = raised.promise;

@@ -30,13 +30,13 @@ pub struct Raised {
 }
 
 /// Raises the promise on `gpu` to at least `needed`. `None` if that much is not available.
-pub fn raise(claim: Id, gpu: &Uuid, needed: Mib, neighbours: &mut Neighbours, locks: &KeeperLocks) -> Option<Raised> {
+pub fn raise(claim: Id, gpu: &Uuid, needed: Mib, neighbours: &Neighbours, locks: &KeeperLocks) -> Option<Raised> {
     let mut stuck_until = STUCK_UNTIL.lock().unwrap_or_else(PoisonError::into_inner);
     let patience = if stuck_until.has_passed() { Moment::after(LOCK_PATIENCE) } else { Moment(0) };
     loop {
         // The driver may hang, so it is never asked under the lock.
         let ledger = neighbours.ledger()?;
-        let (before, snapshot, taken) = (ledger.claims().ok()?, neighbours.snapshot()?, Moment::now());
+        let (before, snapshot, taken) = (ledger.claims().ok()?, neighbours.snapshot(), Moment::now());
         if is_closed(&ledger, before.iter().find(|it| it.id == claim)?, gpu) {
             return None;
         }

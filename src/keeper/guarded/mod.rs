@@ -53,9 +53,9 @@ impl Guard {
                 None => Holding::Nothing,
             };
             let Some(unit) = driver.units.iter().find(|unit| unit.uuid == share.uuid) else { continue };
-            let (ready, pids_are_ours) = (ready.clone(), driver.pids_are_ours);
+            let ready = ready.clone();
             std::thread::spawn(move || {
-                let mut gpu = GuardedGpu::new(order, position, unit, pids_are_ours, ledger, holding, in_force);
+                let mut gpu = GuardedGpu::new(order, position, driver, unit, ledger, holding, in_force);
                 while gpu.review(false).is_zero() {}
                 drop(ready);
                 server::serve(gpu, &socket)

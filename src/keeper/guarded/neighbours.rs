@@ -1,10 +1,9 @@
 //! What the ledger says of the other claims on a guarded GPU.
 
-use std::cell::OnceCell;
 use std::path::Path;
 
 use crate::gpu::Snapshot;
-use crate::gpu::nvidia::nvml::{Driver, Extras, Surroundings};
+use crate::gpu::nvidia::nvml::{Driver, Unit};
 use crate::grant::Id;
 use crate::ledger::format::{ClaimKind, Share};
 use crate::ledger::{Claim, Entries, Ledger};
@@ -35,14 +34,14 @@ pub enum Lender {
 pub struct Neighbours {
     ledger: &'static Path,
     share: &'static Share,
-    /// Reads this GPU alone.
-    driver: OnceCell<Option<Driver>>,
+    driver: &'static Driver,
+    unit: &'static Unit,
     stamp: Option<(i64, i64)>,
 }
 
 impl Neighbours {
-    pub fn new(ledger: &'static Path, share: &'static Share) -> Self {
-        Self { ledger, share, driver: OnceCell::new(), stamp: None }
+    pub fn new(ledger: &'static Path, share: &'static Share, driver: &'static Driver, unit: &'static Unit) -> Self {
+        Self { ledger, share, driver, unit, stamp: None }
     }
 
     pub fn claims(&self) -> Vec<Claim> {
@@ -60,21 +59,15 @@ impl Neighbours {
     }
 
     /// Of this GPU alone.
-    pub fn snapshot(&mut self) -> Option<Snapshot> {
-        let gpu = &self.share.uuid;
-        self.driver.get_or_init(|| {
-            let mut driver = Driver::open().ok()?;
-            driver.units.retain(|unit| unit.uuid == *gpu);
-            Some(driver)
-        });
-        Some(self.driver.get_mut()?.as_mut()?.snapshot(Extras::default(), Surroundings::default()))
+    pub fn snapshot(&self) -> Snapshot {
+        self.driver.snapshot_of(self.unit)
     }
 
     /// `None` if that cannot be told.
-    pub fn room(&mut self) -> Option<Room> {
+    pub fn room(&self) -> Option<Room> {
         let (ledger, gpu) = (self.ledger()?, &self.share.uuid);
         let entries = Entries { claims: ledger.claims().ok()?, ..Entries::default() };
-        let snapshot = self.snapshot()?;
+        let snapshot = self.snapshot();
         let owners = &owners::find(&snapshot, &entries.claims);
         let input =
             PolicyInput { snapshot: &snapshot, entries: &entries, records: &ledger, owners, now: Moment::now() };
