@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -17,6 +18,8 @@ const HUGE_PAGE: usize = 2 << 20;
 const PART: usize = 2 * HUGE_PAGE;
 /// Larger tables are not the ones that were measured, and may never be used.
 const MOST_PARTS: usize = 4;
+/// Too small to be given a huge page.
+const STACK: usize = 256 << 10;
 
 /// A failure here shows again when NVML is opened, and is reported there.
 pub fn nvml() {
@@ -33,21 +36,33 @@ pub fn nvml() {
     }
     // SAFETY: the range is mapped, and the advice changes no content.
     unsafe { libc::madvise(aligned as *mut c_void, tables.end - aligned, libc::MADV_HUGEPAGE) };
-    // One thread starts the others, so that this one can get on with NVML.
-    let _ = std::thread::Builder::new().spawn(move || {
-        for start in (aligned..tables.end).step_by(PART).take(MOST_PARTS) {
-            let _ = std::thread::Builder::new().spawn(move || fault_in(start..(start + PART).min(tables.end)));
-        }
-        fault_in(tables.start..aligned);
-    });
+    for start in (aligned..tables.end).step_by(PART).take(MOST_PARTS) {
+        fault_in_meanwhile(if start == aligned { tables.start } else { start }..(start + PART).min(tables.end));
+    }
+}
+
+/// A thread of Rust's own would not begin until libcuda is loaded, since it registers a destructor under the
+/// loader's lock.
+fn fault_in_meanwhile(part: Range<usize>) {
+    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the attributes are initialised before they are used, and the thread's range is never freed.
+    unsafe {
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), STACK);
+        libc::pthread_attr_setdetachstate(attributes.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
+        libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), fault_in, Box::into_raw(Box::new(part)).cast());
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
 }
 
 /// `MADV_POPULATE_WRITE` would do it too, but holds a lock that the loading of libcuda needs.
-fn fault_in(part: Range<usize>) {
-    for address in part.step_by(PAGE) {
+extern "C" fn fault_in(part: *mut c_void) -> *mut c_void {
+    // SAFETY: this is the range that `fault_in_meanwhile` has passed.
+    for address in unsafe { part.cast::<Range<usize>>().read() }.step_by(PAGE) {
         // SAFETY: the byte is writable and stays mapped. The exchange leaves any value as it is, whatever NVML does.
         let _ = unsafe { AtomicU8::from_ptr(address as *mut u8) }.compare_exchange(0, 0, Relaxed, Relaxed);
     }
+    std::ptr::null_mut()
 }
 
 extern "C" fn find_tables(object: *mut libc::dl_phdr_info, _size: usize, tables: *mut c_void) -> c_int {
