@@ -82,7 +82,7 @@ pub struct Chunk {
     pub size: Mib,
 }
 
-pub struct Kernel(CUfunction);
+pub struct WarmKernel(CUfunction);
 
 impl Cuda {
     /// Starts CUDA, but makes no context. Seeing no device is no failure.
@@ -206,16 +206,17 @@ impl Cuda {
     }
 
     /// Needs a context, and lasts as long as it.
-    pub fn load_warm_kernel(&self) -> Outcome<Kernel> {
+    pub fn load_warm_kernel(&self) -> Outcome<WarmKernel> {
         // SAFETY: the image is PTX in a C string, and the module is used while it is loaded.
         unsafe {
             let module = self.call("cuModuleLoadData", || module::load_data(WARM_KERNEL.as_ptr().cast()))?;
-            self.call("cuModuleGetFunction", || module::get_function(module, c"gpurun_keep_warm".into())).map(Kernel)
+            self.call("cuModuleGetFunction", || module::get_function(module, c"gpurun_keep_warm".into()))
+                .map(WarmKernel)
         }
     }
 
     /// Returns without waiting for the kernel.
-    pub fn launch(&self, kernel: &Kernel) -> Outcome<()> {
+    pub fn launch(&self, kernel: &WarmKernel) -> Outcome<()> {
         // The kernel has no parameters, but an empty list would give the driver a dangling pointer.
         let (one, parameters) = ((1, 1, 1), &mut [null_mut()]);
         // SAFETY: the kernel touches no memory, and its context is current.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::awaited_job::AwaitedJob;
-use super::cuda::{Failure, Kernel};
+use super::cuda::{Failure, WarmKernel};
 use super::follow::load::{LoadWatch, has_load};
 use super::held_gpu::HeldGpu;
 use crate::grant::Id;
@@ -28,7 +28,7 @@ pub struct Reservation {
     claim: Id,
     keep_warm: bool,
     has_context: bool,
-    kernel: Option<Kernel>,
+    kernel: Option<WarmKernel>,
     next_warm: Moment,
     /// Jobs from `pick`, whose claims may expire while they still work.
     picks: Vec<Id>,

@@ -2,18 +2,18 @@
 
 use alloc::vec::Vec;
 
-use super::keeper::Keeper;
+use super::keeper::KeeperLink;
 use super::wire::{Question, Reply, Request};
 
 pub struct Gpu {
     pub uuid: [u8; 16],
     pub allocated: u64,
-    keepers: Vec<Keeper>,
+    keepers: Vec<KeeperLink>,
 }
 
 impl Gpu {
     pub fn new(uuid: [u8; 16]) -> Self {
-        Self { uuid, allocated: 0, keepers: Keeper::all_for(uuid) }
+        Self { uuid, allocated: 0, keepers: KeeperLink::all_for(uuid) }
     }
 
     /// Whether the keepers need not hear of it if the process comes to have `allocated`.

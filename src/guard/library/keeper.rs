@@ -19,7 +19,7 @@ const RESPITE: i64 = 60_000_000;
 /// How often, 10 ms apart, a call is repeated while the memory of a keeper that has ended comes back.
 const RETRIES_AFTER_END: u32 = 200;
 
-pub struct Keeper {
+pub struct KeeperLink {
     address: Address,
     length: u32,
     /// Open during an exchange.
@@ -39,7 +39,7 @@ enum Silence {
     Stuck,
 }
 
-impl Keeper {
+impl KeeperLink {
     /// Those that the environment names.
     pub fn all_for(uuid: [u8; 16]) -> Vec<Self> {
         // SAFETY: the name is a C string, and so is the value if there is one.

@@ -8,8 +8,8 @@ use super::floor::Floor;
 use super::growth;
 use super::in_force::{InForce, Protections};
 use super::neighbours::{Lender, Neighbours};
+use super::processes::GuardedProcesses;
 use super::unreached::{Sighting, Unreached};
-use super::usage::Usage;
 use crate::gpu::nvidia::nvml::{Driver, Unit};
 use crate::grant::Id;
 use crate::guard::wire::{Question, Reply, Request};
@@ -35,7 +35,7 @@ const WATCHFUL: Duration = Duration::from_millis(40);
 /// Between reviews where nothing is held, and between readings of the margin while no claim changes.
 const RELAXED: Duration = Duration::from_secs(1);
 
-pub enum Holding {
+pub enum HeldForJob {
     Nothing,
     /// Any hold but `until-exit`.
     UntilArrival(Box<HeldGpu>),
@@ -71,11 +71,11 @@ pub struct GuardedGpu {
     is_capped: bool,
     unit: &'static Unit,
     pids_are_ours: bool,
-    holding: Holding,
+    holding: HeldForJob,
     lender: Option<Lender>,
     /// The floor is not ours to hold for now.
     defers_to_lender: bool,
-    usage: Usage,
+    processes: GuardedProcesses,
     unreached: Unreached,
     sighting: Sighting,
     neighbours: Neighbours,
@@ -90,7 +90,7 @@ impl GuardedGpu {
         driver: &'static Driver,
         unit: &'static Unit,
         ledger: &'static Path,
-        holding: Holding,
+        holding: HeldForJob,
         in_force: &'static InForce,
     ) -> Self {
         let (share, pids_are_ours) = (&order.shares[position], driver.pids_are_ours);
@@ -112,7 +112,7 @@ impl GuardedGpu {
             holding,
             lender,
             defers_to_lender: lender.is_some(),
-            usage: Usage::default(),
+            processes: GuardedProcesses::default(),
             unreached: Unreached::new(order.claim, order.command, &before),
             sighting: Sighting::None,
             neighbours,
@@ -122,7 +122,7 @@ impl GuardedGpu {
     }
 
     pub fn exits(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.usage.exits()
+        self.processes.exits()
     }
 
     pub fn answer(&mut self, pid: u32, request: Request, exchange: &mut Exchange) -> Reply {
@@ -135,35 +135,35 @@ impl GuardedGpu {
         match request.question {
             Question::Take if self.is_routine(pid, amount) => {
                 exchange.free = self.last_free.0 - amount;
-                self.usage.allow(pid, allocated, amount);
+                self.processes.allow(pid, allocated, amount);
             }
             Question::Take => {
                 let now = self.hear_from(pid, allocated);
                 exchange.free = now.free - amount;
                 reply.is_yes = self.may_take(amount, now.free);
                 if reply.is_yes {
-                    self.usage.allow(pid, allocated, amount);
+                    self.processes.allow(pid, allocated, amount);
                     self.make_way(amount, now);
                 } else {
-                    gauge().note_refusal(self.usage.allocated() + amount, &self.in_force.locks);
+                    gauge().note_refusal(self.processes.allocated() + amount, &self.in_force.locks);
                 }
             }
             Question::Give => {
                 exchange.free =
                     self.recent_plenty(amount).unwrap_or_else(|| self.unit.memory().unwrap_or_default().free);
-                let used = self.usage.total() - amount;
+                let used = self.processes.total() - amount;
                 exchange.used_once_freed = Some(used);
                 self.own_floor().into_iter().for_each(|floor| floor.anticipate(used, exchange.free));
             }
             Question::Measure => {
-                exchange.free = if self.usage.has(pid) { self.hear_from(pid, allocated) } else { self.read() }.free;
+                exchange.free = if self.processes.has(pid) { self.hear_from(pid, allocated) } else { self.read() }.free;
                 reply.free = self.most_free().map_or(u64::MAX, Mib::bytes);
                 reply.total = if self.is_capped { self.promise.bytes() } else { u64::MAX };
                 let told = Mib::from_bytes(reply.free).min(exchange.free + self.holding.held());
-                self.offered = Some(self.usage.allocated() + told);
+                self.offered = Some(self.processes.allocated() + told);
             }
             Question::Short => reply.is_yes = self.release_more(amount, exchange),
-            Question::Done if first == Question::Measure && !self.usage.has(pid) => {}
+            Question::Done if first == Question::Measure && !self.processes.has(pid) => {}
             Question::Done => {
                 exchange.used_once_freed = None;
                 let slack = self.finish(pid, allocated, exchange).bytes();
@@ -172,7 +172,7 @@ impl GuardedGpu {
             }
             Question::Succeeded => gauge().note_success(pid),
             Question::Blind => {
-                self.usage.forget(pid);
+                self.processes.forget(pid);
                 self.unreached.blind.insert(pid);
                 self.review(false);
                 return Reply::ANYTHING;
@@ -193,17 +193,17 @@ impl GuardedGpu {
     /// Looks at the GPU, and returns when to do so again. During an exchange it only releases.
     pub fn review(&mut self, is_busy: bool) -> Duration {
         let now = self.read();
-        self.usage.observe(&now.used);
+        self.processes.observe(&now.used);
         self.note_use();
-        let guarded = self.usage.pids();
+        let guarded = self.processes.pids();
         self.sighting = self.unreached.observe(&now, &guarded, || self.neighbours.claims());
         let possible = Protections { floor: self.sighting == Sighting::None, cap: self.sighting != Sighting::Certain };
         self.in_force.report(self.position, possible);
         self.follow_lender();
-        if let Holding::UntilArrival(gpu) = &mut self.holding {
+        if let HeldForJob::UntilArrival(gpu) = &mut self.holding {
             return if gpu.is_done() { RELAXED } else { gpu.serve(now.with(&guarded)) };
         }
-        let Holding::Floor(floor) = &mut self.holding else { return RELAXED };
+        let HeldForJob::Floor(floor) = &mut self.holding else { return RELAXED };
         if self.neighbours.have_changed() | self.next_margin.has_passed() {
             let room = self.neighbours.room().filter(|_| !self.share.whole);
             floor.set_room(room.map_or(Mib::ZERO, |room| Mib(room.unpromised.0 / room.floors)));
@@ -215,7 +215,7 @@ impl GuardedGpu {
             if guarded.is_empty() {
                 floor.leave_room_to_start(now.free);
             }
-            if floor.review(self.usage.total(), now.free) {
+            if floor.review(self.processes.total(), now.free) {
                 return Duration::ZERO;
             }
         }
@@ -229,7 +229,7 @@ impl GuardedGpu {
 
     /// What the job has yet to take of its promise.
     fn left(&self) -> Mib {
-        self.promise - self.usage.total()
+        self.promise - self.processes.total()
     }
 
     /// What was free a moment ago, if that leaves plenty beside `amount`. The driver takes longer to tell than to allocate.
@@ -240,13 +240,13 @@ impl GuardedGpu {
 
     /// Whether `pid` only takes back what the job has had before, far from any limit.
     fn is_routine(&self, pid: u32, amount: Mib) -> bool {
-        let is_handing_over = matches!(&self.holding, Holding::UntilArrival(gpu) if !gpu.is_done());
-        let is_within = self.usage.allocated() + amount <= self.peak && amount + PLENTY <= self.left();
-        self.usage.has(pid) && is_within && !is_handing_over && self.recent_plenty(amount).is_some()
+        let is_handing_over = matches!(&self.holding, HeldForJob::UntilArrival(gpu) if !gpu.is_done());
+        let is_within = self.processes.allocated() + amount <= self.peak && amount + PLENTY <= self.left();
+        self.processes.has(pid) && is_within && !is_handing_over && self.recent_plenty(amount).is_some()
     }
 
     fn note_use(&mut self) {
-        if let used @ Mib(1..) = self.usage.allocated() {
+        if let used @ Mib(1..) = self.processes.allocated() {
             self.peak = self.peak.max(used);
             gauge().note_guarded(used, self.offered, &self.in_force.locks);
         }
@@ -255,7 +255,7 @@ impl GuardedGpu {
     /// The floor, unless it is out of use for now.
     fn own_floor(&mut self) -> Option<&mut Floor> {
         match &mut self.holding {
-            Holding::Floor(floor) if self.sighting == Sighting::None && !self.defers_to_lender => Some(floor),
+            HeldForJob::Floor(floor) if self.sighting == Sighting::None && !self.defers_to_lender => Some(floor),
             _ => None,
         }
     }
@@ -264,9 +264,9 @@ impl GuardedGpu {
     fn hear_from(&mut self, pid: u32, allocated: Mib) -> GpuReading {
         let now = self.read();
         self.last_free = (now.free, Moment::now());
-        self.usage.observe(&now.used);
-        self.usage.allow(pid, allocated, Mib::ZERO);
-        self.usage.measure_overhead(pid, &now.used);
+        self.processes.observe(&now.used);
+        self.processes.allow(pid, allocated, Mib::ZERO);
+        self.processes.measure_overhead(pid, &now.used);
         now
     }
 
@@ -287,18 +287,18 @@ impl GuardedGpu {
 
     fn may_exceed_promise(&mut self, amount: Mib) -> bool {
         // A guard that is neither cap nor floor has no other purpose.
-        let grows = !self.is_capped && (!matches!(self.holding, Holding::Floor(_)) || gauge().floor_may_grow);
+        let grows = !self.is_capped && (!matches!(self.holding, HeldForJob::Floor(_)) || gauge().floor_may_grow);
         if !grows || self.share.whole {
             return self.most_free().is_none_or(|most| amount <= most);
         }
-        let (needed, locks) = (self.usage.total() + amount, &self.in_force.locks);
+        let (needed, locks) = (self.processes.total() + amount, &self.in_force.locks);
         let Some(raised) = growth::raise(self.claim, &self.share.uuid, needed, &self.neighbours, locks) else {
             return false;
         };
         self.promise = raised.promise;
         self.handed_over = if raised.may_be_held { Moment::after(LENDER_PATIENCE) } else { Moment(0) };
         gauge().note_raise(self.promise);
-        if let Holding::Floor(floor) = &mut self.holding {
+        if let HeldForJob::Floor(floor) = &mut self.holding {
             floor.raise(self.promise);
         }
         true
@@ -306,9 +306,9 @@ impl GuardedGpu {
 
     fn make_way(&mut self, amount: Mib, now: GpuReading) {
         match &mut self.holding {
-            Holding::Floor(floor) => floor.make_way(amount, now.free),
-            Holding::UntilArrival(gpu) if !gpu.is_done() => drop(gpu.serve(now.with(&self.usage.pids()))),
-            Holding::UntilArrival(_) | Holding::Nothing => {}
+            HeldForJob::Floor(floor) => floor.make_way(amount, now.free),
+            HeldForJob::UntilArrival(gpu) if !gpu.is_done() => drop(gpu.serve(now.with(&self.processes.pids()))),
+            HeldForJob::UntilArrival(_) | HeldForJob::Nothing => {}
         }
     }
 
@@ -330,7 +330,7 @@ impl GuardedGpu {
     }
 
     fn release_from_floor(&mut self, amount: Mib, exchange: &mut Exchange) -> bool {
-        let Holding::Floor(floor) = &mut self.holding else { return false };
+        let HeldForJob::Floor(floor) = &mut self.holding else { return false };
         // It doubles, since the driver may need more than it has free, and a neighbour may be taking it too.
         let missing = amount - self.unit.memory().unwrap_or_default().free;
         let step = missing.max(exchange.released).max(UNKNOWN_NEED.0);
@@ -340,24 +340,24 @@ impl GuardedGpu {
 
     /// Returns how much the process may take or free without asking.
     fn finish(&mut self, pid: u32, allocated: Mib, exchange: &Exchange) -> Mib {
-        self.usage.allow(pid, allocated, Mib::ZERO);
+        self.processes.allow(pid, allocated, Mib::ZERO);
         // Only the driver knows how much a call has taken that it refused at first.
         if exchange.short_since.is_some() {
             self.hear_from(pid, allocated);
         }
         let is_plentiful = exchange.free >= PLENTY && self.left() >= PLENTY;
         let slack = if is_plentiful { SLACK } else { Mib::ZERO };
-        self.usage.allow(pid, allocated, slack);
+        self.processes.allow(pid, allocated, slack);
         self.note_use();
-        let used = self.usage.total();
+        let used = self.processes.total();
         self.own_floor().into_iter().for_each(|floor| floor.settle(used, is_plentiful));
         slack
     }
 
     fn follow_lender(&mut self) {
-        let has_come = self.usage.is_any_listed()
+        let has_come = self.processes.is_any_listed()
             || self.sighting != Sighting::None
-            || (!self.pids_are_ours && !self.usage.pids().is_empty());
+            || (!self.pids_are_ours && !self.processes.pids().is_empty());
         self.defers_to_lender = match self.lender {
             None => false,
             Some(Lender::Throughout) => true,
@@ -367,7 +367,7 @@ impl GuardedGpu {
     }
 }
 
-impl Holding {
+impl HeldForJob {
     fn held(&self) -> Mib {
         match self {
             Self::Nothing => Mib::ZERO,

@@ -5,14 +5,14 @@ mod gpu;
 mod growth;
 mod in_force;
 mod neighbours;
+mod processes;
 mod server;
 mod unreached;
-mod usage;
 
 use std::path::Path;
 
 use self::floor::Floor;
-use self::gpu::{GuardedGpu, Holding};
+use self::gpu::{GuardedGpu, HeldForJob};
 use self::in_force::InForce;
 use super::held_gpu::HeldGpu;
 use super::protocol::GuardOrder;
@@ -47,10 +47,10 @@ impl Guard {
         for (position, (share, socket)) in order.shares.iter().zip(self.sockets).enumerate() {
             let holding = match held.next() {
                 Some(gpu) if order.hold == Some(HoldMode::UntilExit) => {
-                    Holding::Floor(Floor::new(gpu.memory, share.mib))
+                    HeldForJob::Floor(Floor::new(gpu.memory, share.mib))
                 }
-                Some(gpu) => Holding::UntilArrival(Box::new(gpu)),
-                None => Holding::Nothing,
+                Some(gpu) => HeldForJob::UntilArrival(Box::new(gpu)),
+                None => HeldForJob::Nothing,
             };
             let Some(unit) = driver.units.iter().find(|unit| unit.uuid == share.uuid) else { continue };
             let ready = ready.clone();

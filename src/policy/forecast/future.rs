@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::memory::Memory;
+use super::memory::FutureMemory;
 use super::queue::{Queue, Unknowns};
 use crate::error::Result;
 use crate::grant::Id;
@@ -17,7 +17,7 @@ use crate::units::Moment;
 
 pub struct Future<'a> {
     unknowns: Unknowns,
-    memory: Memory,
+    memory: FutureMemory,
     entries: Entries,
     queue: Queue<'a>,
     /// Of the claims that will end.
@@ -38,7 +38,7 @@ impl<'a> Future<'a> {
     ) -> Self {
         let mut entries = Entries { tickets, ..input.entries.clone() };
         let (memory, queue) =
-            (Memory::new(&input, &mut entries.claims, unknowns), Queue::new(input.records, us, unknowns));
+            (FutureMemory::new(&input, &mut entries.claims, unknowns), Queue::new(input.records, us, unknowns));
         let (ended, now) = (HashSet::new(), input.now);
         let mut future = Self { unknowns, memory, entries, queue, ends, ended, has_met_unknown_end: false, now };
         for claim in input.entries.claims.iter().filter(|claim| claim.record.kind != ClaimKind::Gathering) {
@@ -92,7 +92,7 @@ impl<'a> Future<'a> {
 
     fn plan(&mut self) -> Result<Vec<Verdict>> {
         self.memory.set_loads(&self.entries.claims);
-        let Self { memory: Memory { snapshot, .. }, entries, queue, now, .. } = &*self;
+        let Self { memory: FutureMemory { snapshot, .. }, entries, queue, now, .. } = &*self;
         let input = PolicyInput { snapshot, entries, records: queue, owners: &Owners::new(), now: *now };
         Ok(plan(input, None, Extent::Everyone)?.verdicts)
     }

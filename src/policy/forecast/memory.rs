@@ -11,7 +11,7 @@ use crate::units::Mib;
 /// What the driver may keep for a job's contexts without listing it.
 const UNLISTED: Mib = Mib(64);
 
-pub struct Memory {
+pub struct FutureMemory {
     pub snapshot: Snapshot,
     /// Memory that nothing explains but a claim, with that claim and the GPU.
     leftovers: Vec<(Id, usize, Mib)>,
@@ -19,7 +19,7 @@ pub struct Memory {
     has_strangers: Vec<bool>,
 }
 
-impl Memory {
+impl FutureMemory {
     /// Raises each of `claims` to what its job really takes.
     pub fn new(input: &PolicyInput<'_>, claims: &mut [Claim], unknowns: Unknowns) -> Self {
         let mut memory = Self { snapshot: input.snapshot.clone(), leftovers: Vec::new(), has_strangers: Vec::new() };

@@ -3,7 +3,7 @@
 use crate::commands::launch::words::{Invocation, Options, Syntax, is_among};
 use crate::text::plural;
 
-struct Launcher {
+struct LauncherCommand {
     programs: &'static str,
     subcommand: Option<&'static str>,
     syntax: Syntax,
@@ -14,7 +14,7 @@ struct Launcher {
     advice: &'static str,
 }
 
-const ACCELERATE: Launcher = Launcher {
+const ACCELERATE: LauncherCommand = LauncherCommand {
     programs: "accelerate",
     subcommand: Some("launch"),
     syntax: Syntax::MostlyValued {
@@ -36,8 +36,8 @@ pub const DEEPSPEED: Syntax = Syntax::MostlyValued {
             bind-cores-to-rank",
 };
 
-const LAUNCHERS: [Launcher; 5] = [
-    Launcher {
+const LAUNCHERS: [LauncherCommand; 5] = [
+    LauncherCommand {
         programs: "torchrun torch.distributed.run torch.distributed.launch",
         subcommand: None,
         syntax: Syntax::MostlyValued {
@@ -53,8 +53,8 @@ const LAUNCHERS: [Launcher; 5] = [
         advice: "torchrun …",
     },
     ACCELERATE,
-    Launcher { programs: "accelerate-launch accelerate.commands.launch", subcommand: None, ..ACCELERATE },
-    Launcher {
+    LauncherCommand { programs: "accelerate-launch accelerate.commands.launch", subcommand: None, ..ACCELERATE },
+    LauncherCommand {
         programs: "deepspeed",
         subcommand: None,
         syntax: DEEPSPEED,
@@ -62,7 +62,7 @@ const LAUNCHERS: [Launcher; 5] = [
         name: "deepspeed",
         advice: "deepspeed SCRIPT …",
     },
-    Launcher {
+    LauncherCommand {
         programs: "mpirun mpiexec mpirun.openmpi mpiexec.openmpi mpirun.mpich mpiexec.mpich mpiexec.hydra",
         subcommand: None,
         syntax: Syntax::Mpi {
@@ -87,7 +87,7 @@ fn number(options: &Options<'_>, names: &str) -> Option<usize> {
     options.values(names).last()?.parse().ok()
 }
 
-fn parse(invocation: Invocation<'_>) -> Option<(&'static Launcher, Options<'_>)> {
+fn parse(invocation: Invocation<'_>) -> Option<(&'static LauncherCommand, Options<'_>)> {
     let launcher = LAUNCHERS.iter().find(|launcher| is_among(invocation.program, launcher.programs))?;
     Some((launcher, launcher.syntax.parse(invocation.after(launcher.subcommand)?)))
 }
@@ -99,7 +99,7 @@ pub fn launched_by(invocation: Invocation<'_>) -> Option<Options<'_>> {
 
 #[derive(Clone, Copy)]
 pub struct Ranks {
-    launcher: &'static Launcher,
+    launcher: &'static LauncherCommand,
     count: usize,
 }
 
@@ -110,7 +110,7 @@ impl Ranks {
     }
 
     pub fn warning(self, gpus: usize) -> Option<String> {
-        let Self { launcher: Launcher { name, advice, .. }, count } = self;
+        let Self { launcher: LauncherCommand { name, advice, .. }, count } = self;
         (count > gpus).then(|| {
             let gpus = plural(gpus, "GPU");
             format!("{name} starts {count} processes, but the job gets {gpus}; write `gpurun -n {count} {advice}`")

@@ -12,7 +12,7 @@ use crate::units::Mib;
 /// What a context takes from the card beyond what the driver lists for its process.
 const UNLISTED: Mib = Mib(8);
 
-struct Process {
+struct GuardedProcess {
     identity: Identity,
     exit: Option<OwnedFd>,
     allocated: Mib,
@@ -26,16 +26,18 @@ struct Process {
 }
 
 #[derive(Default)]
-pub struct Usage(HashMap<u32, Process>);
+pub struct GuardedProcesses(HashMap<u32, GuardedProcess>);
 
-impl Usage {
+impl GuardedProcesses {
     pub fn total(&self) -> Mib {
         self.0.values().map(|it| (it.allowed + it.overhead).max(it.listed.unwrap_or_default())).sum()
     }
 
     /// What they have now, as the driver would list it.
     pub fn allocated(&self) -> Mib {
-        let of = |it: &Process| (it.allocated + (it.overhead - UNLISTED)).max(it.listed.unwrap_or_default() - UNLISTED);
+        let of = |it: &GuardedProcess| {
+            (it.allocated + (it.overhead - UNLISTED)).max(it.listed.unwrap_or_default() - UNLISTED)
+        };
         self.0.values().map(of).sum()
     }
 
@@ -59,7 +61,7 @@ impl Usage {
     /// Replaces what was known of the process's own allocations. It may take `more` without asking again.
     pub fn allow(&mut self, pid: u32, allocated: Mib, more: Mib) {
         let allowed = allocated + more;
-        let process = self.0.entry(pid).or_insert_with(|| Process {
+        let process = self.0.entry(pid).or_insert_with(|| GuardedProcess {
             identity: Identity::of(pid),
             exit: pidfd(pid).ok(),
             allocated,
