@@ -10,6 +10,8 @@ pub enum ErrorKind {
     /// No driver or no usable GPU: the failures that `--fallback-cpu` covers.
     NoGpu,
     Failed,
+    /// Any one of a job's ranks could start, but never all of them.
+    TooManyRanks,
     /// No process can be started just now. That may pass.
     OutOfProcesses,
     CannotRun,
@@ -46,7 +48,7 @@ impl Error {
     pub fn status(&self) -> i32 {
         match self.kind {
             ErrorKind::GaveUp => 124,
-            ErrorKind::NoGpu | ErrorKind::Failed | ErrorKind::OutOfProcesses => 125,
+            ErrorKind::NoGpu | ErrorKind::Failed | ErrorKind::TooManyRanks | ErrorKind::OutOfProcesses => 125,
             ErrorKind::CannotRun => 126,
             ErrorKind::NotFound => 127,
             ErrorKind::Signal(signal) => 128 + signal as i32,

@@ -6,7 +6,7 @@ use super::enclosing::Enclosing;
 use super::look::FAR_SMALLER;
 use super::machine;
 use super::spec::ClaimSpec;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::visible::{self, VisibleGpus};
 use crate::gpu::{Fault, Gpu, Snapshot, ids, slurm};
 use crate::grant::{Id, Uuid};
@@ -59,7 +59,8 @@ impl Bounds {
             let may_pass = is_unreadable || (has_waited && !matches!(never, Never::TooLarge { .. }));
             bounds = Self::beside(limits, enclosing, snapshot).ok_or_else(|| -> Interruption {
                 let fits = |request| never::check(request, quota, &bounds.allowed, parent, snapshot).is_ok();
-                spec.has_too_many_ranks.set(spec.request_of_each.is_some_and(fits));
+                let kind = if spec.request_of_each.is_some_and(fits) { ErrorKind::TooManyRanks } else { error.kind };
+                let error = Error { kind, ..error };
                 if may_pass { Delay::Passing(error).into() } else { error.into() }
             })?;
         }

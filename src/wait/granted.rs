@@ -7,11 +7,14 @@ use crate::grant::Id;
 use crate::keeper::{KeeperHandle, PlainKeeper};
 use crate::ledger::OwnedRecord;
 use crate::ledger::format::ClaimRecord;
+use crate::request::Size;
 use crate::view;
 
 /// Dropping this gives everything back.
 pub struct Granted {
     pub id: Id,
+    /// The size that the request had in the end. `None` is an idle GPU.
+    pub asked: Option<Size>,
     pub keeper: Option<KeeperHandle>,
     /// That of a job which holds nothing. It has been told the claim.
     pub plain_keeper: Option<PlainKeeper>,

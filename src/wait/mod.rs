@@ -159,7 +159,8 @@ impl Wait<'_> {
         // A repeated pick has the id of the one that it replaces.
         let id = entry.waiter.record.replaces.unwrap_or(look.us.id);
         let plain_keeper = holding.plain_keeper.take();
-        Ok(Some(Granted { id, keeper, plain_keeper, claim, record, usable, snapshot: look.snapshot, waited }))
+        let asked = entry.waiter.record.request.as_ref().and_then(|request| request.min_free);
+        Ok(Some(Granted { id, asked, keeper, plain_keeper, claim, record, usable, snapshot: look.snapshot, waited }))
     }
 
     fn sleep(&mut self, mut look: Look, mut standing: Standing) -> Attempt<()> {

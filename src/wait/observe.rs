@@ -67,13 +67,10 @@ impl<'a> Observer<'a> {
             empty => empty.insert(bounds::inherited(cx, &snapshot, enclosing.parent.is_some())?),
         };
         let as_typed = Limits { spec: cx.spec, request: &cx.spec.options.request, visible, settings: &settings };
-        if let Some(sizing) = cx.spec.sizing {
-            let sized = sizing::request_for(sizing.follow(&ledger, &entries)?, as_typed, &enclosing, &snapshot);
-            entry.waiter.record.request = Some(sized.clone());
-            cx.spec.sized.replace(Some(sized));
-        }
-        let request = &cx.spec.request();
-        let limits = Limits { request, ..as_typed };
+        let guess = cx.spec.sizing.map(|sizing| sizing.follow(&ledger, &entries)).transpose()?;
+        let sized = guess.map(|guess| sizing::request_for(guess, as_typed, &enclosing, &snapshot));
+        let limits = Limits { request: sized.as_ref().unwrap_or(as_typed.request), ..as_typed };
+        entry.waiter.record.request = Some(limits.request.clone());
         let mut bounds = Bounds::check(limits, &enclosing, &snapshot, entry.has_waited())?;
         let replaced = cx.spec.replaced(&entries.claims, &bounds.allowed);
         bounds = bounds.beside_callers(limits, replaced, &snapshot)?;

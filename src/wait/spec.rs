@@ -1,6 +1,5 @@
 //! What a wait is for.
 
-use std::cell::{Cell, RefCell};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -57,8 +56,6 @@ pub struct ClaimSpec<'a> {
     /// The jobs that must succeed first.
     pub after: Option<&'a dyn Prerequisite>,
     pub sizing: Option<&'a dyn Sizing>,
-    /// Set by the wait: what `sizing` has made of the options' request.
-    pub sized: RefCell<Option<Request>>,
     /// Called once the request is known to be possible, and has its place in the queue.
     pub on_queued: &'a dyn Fn(),
     pub ids: Ids,
@@ -68,8 +65,6 @@ pub struct ClaimSpec<'a> {
     pub siblings: Vec<BorrowedFd<'a>>,
     /// What each of the ranks asks for.
     pub request_of_each: Option<&'a Request>,
-    /// Set by the wait: any one of the ranks could start, but never all of them.
-    pub has_too_many_ranks: Cell<bool>,
 }
 
 impl<'a> ClaimSpec<'a> {
@@ -91,19 +86,12 @@ impl<'a> ClaimSpec<'a> {
             usual_run_time: None,
             after: None,
             sizing: None,
-            sized: RefCell::new(None),
             on_queued: &|| {},
             ids: Ids::Auto,
             taken: Vec::new(),
             siblings: Vec::new(),
             request_of_each: None,
-            has_too_many_ranks: Cell::new(false),
         }
-    }
-
-    /// What is asked for now.
-    pub fn request(&self) -> Request {
-        self.sized.borrow().as_ref().unwrap_or(&self.options.request).clone()
     }
 
     /// Whether `claim` is our user's pick for the process that this pick is for.

@@ -178,7 +178,7 @@ fn resume(options: &mut WaitOptions, retry: Retry) {
 impl Start<'_> {
     fn on_gpus(mut self, mut granted: Granted) -> Result<Granted> {
         let Self { launch, spec, guess, signals, reporter, .. } = self;
-        let origin = guess.map(|guess| guess.conclude(spec.request().min_free, reporter)).unwrap_or_default();
+        let origin = guess.map(|guess| guess.conclude(granted.asked, reporter)).unwrap_or_default();
         self.job.takes_share = guess.is_some_and(Guess::takes_share);
         let Protection { limit, may_grow, .. } = launch.protection;
         let is_needed = limit == Some(Limit::Hard) || may_grow || launch.job.needs_keeper(spec);

@@ -79,8 +79,9 @@ impl Handover<'_> {
         let (id, holder, label) = (self.spec.id, self.spec.holder, self.spec.label.clone());
         let record = ClaimRecord { holder, label, granted: Moment::now(), ..record };
         let claim = transaction.claim(id, &record)?;
+        let asked = self.spec.options.request.min_free;
         Ok(claim.map(|claim| {
-            (Granted { plain_keeper: None, id, keeper: None, claim, record, usable, snapshot, waited }, to_hold)
+            (Granted { plain_keeper: None, id, asked, keeper: None, claim, record, usable, snapshot, waited }, to_hold)
         }))
     }
 

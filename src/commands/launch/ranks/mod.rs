@@ -124,7 +124,7 @@ impl RankWait<'_> {
         match wait::until_granted(&spec, self.reader.take(), self.signals, self.reporter) {
             Ok(group) => Ok(Some(group)),
             Err(error) if matches!(error.kind, ErrorKind::GaveUp | ErrorKind::Signal(_)) => Err(error),
-            Err(_) if spec.has_too_many_ranks.get() => {
+            Err(Error { kind: ErrorKind::TooManyRanks, .. }) => {
                 let advice = match own.options.request.min_free {
                     Some(_) => "with a smaller -m, more of them share a card",
                     None => "with -m SIZE, several of them share a card",
