@@ -341,7 +341,7 @@ fn auto_is_refused_where_it_has_no_meaning() {
     let host = host(["24G"]);
     for (command, message) in [
         ("gpurun hold -m auto", "--min-free auto needs a command"),
-        ("GPURUN_MIN_FREE=auto:2G gpurun pick", "GPURUN_MIN_FREE=auto needs a command"),
+        ("gpurun pick -m auto:2G", "--min-free auto needs a command"),
         ("gpurun -m auto --limit=hard true", "--limit cannot be used with --min-free auto"),
         ("gpurun -m auto --up-to 9G true", "--up-to cannot be used with --min-free auto"),
         ("gpurun -m auto: true", "write a size like"),
@@ -352,7 +352,19 @@ fn auto_is_refused_where_it_has_no_meaning() {
     ] {
         host.run(command).fails(125, message);
     }
-    host.run("GPURUN_MIN_FREE=auto gpurun pick -m 1G").succeeds();
+}
+
+#[test]
+fn pick_and_hold_take_auto_in_the_variable_as_having_nothing_to_go_by() {
+    for (default, command, says) in [
+        ("auto", "pick", "unshared"),
+        ("auto:2G", "pick", ", 2 GiB"),
+        ("auto:2G", "pick -m 1G", ", 1 GiB"),
+        ("auto", "hold --for 100ms", "unshared"),
+        ("auto:2G", "hold --for 100ms", ", 2 GiB"),
+    ] {
+        host(["24G"]).run(&format!("GPURUN_MIN_FREE={default} gpurun {command}")).succeeds().says(says);
+    }
 }
 
 fn detach(host: &Host, steps: &str, words: &str) -> String {

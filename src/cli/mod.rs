@@ -230,13 +230,17 @@ fn selectors(lists: Vec<values::List>, name: &str) -> Result<Vec<Selector>> {
     Ok(or_variable(typed, name, |text| values::list(text).map(|list| list.0))?.unwrap_or_default())
 }
 
+/// For a subcommand, which has no runs to go by. An `auto` from a shell's profile must not break it.
 fn with_fixed_size(flags: WaitFlags, word: &str) -> Result<WaitOptions> {
-    let source = if flags.min_free.is_some() { "--min-free auto" } else { "GPURUN_MIN_FREE=auto" };
-    match wait_options(flags)? {
-        (options, None) => Ok(options),
-        _ => Err(Error::failed(format!("{source} needs a command whose runs it can go by, and {word} has none"))
-            .hint(format!("give a size, as in gpurun {word} -m 10G"))),
+    if matches!(flags.min_free, Some(MinFree::Auto(_))) {
+        return Err(Error::failed(format!(
+            "--min-free auto needs a command whose runs it can go by, and {word} has none"
+        ))
+        .hint(format!("give a size, as in gpurun {word} -m 10G")));
     }
+    let (mut options, auto) = wait_options(flags)?;
+    options.request.min_free = options.request.min_free.or(auto.and_then(|auto| auto.fallback));
+    Ok(options)
 }
 
 /// Under `auto`, the request has no size yet.
