@@ -15,7 +15,9 @@ class Auto(Case):
     def test_jax_and_cupy_are_sized_by_their_need_and_the_guess_stays(self):
         for framework in ("jax", "cupy"):
             for _ in range(3):
-                self.output("gpurun", "-m", "auto", "--name", framework, rig.PYTHON, f"{rig.JOBS}/growing.py", framework)
+                self.output(
+                    "gpurun", "-m", "auto", "--name", framework, rig.PYTHON, f"{rig.JOBS}/growing.py", framework
+                )
             runs = [job for job in self.history() if job["name"] == framework]
             claims, peaks = ([run[key] for run in runs] for key in ("memory_mib", "peak_mib"))
             report(f"{framework} claimed {claims} MiB, and peaked at {peaks}")
