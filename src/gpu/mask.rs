@@ -2,6 +2,9 @@
 
 use crate::grant::Uuid;
 
+/// What C's conversions skip.
+const BLANKS: [char; 6] = [' ', '\t', '\n', '\x0b', '\x0c', '\r'];
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     /// Positions in the list of devices, in the mask's order.
@@ -44,7 +47,7 @@ pub fn cut_at(mask: &str, read: usize) -> Option<String> {
 
 /// As `strtoul` reads it, narrowed to 32 bits: whatever follows the digits is ignored.
 fn by_index(entry: &str) -> Option<usize> {
-    let signed = entry.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
+    let signed = entry.trim_start_matches(BLANKS);
     let unsigned = signed.strip_prefix(['+', '-']).unwrap_or(signed);
     let digits = &unsigned[..unsigned.find(|c: char| !c.is_ascii_digit()).unwrap_or(unsigned.len())];
     let value: u64 = digits.parse().ok()?;
@@ -52,9 +55,12 @@ fn by_index(entry: &str) -> Option<usize> {
 }
 
 /// Only the digits count: `MIG-` may name a whole card, and dashes alone are a prefix of every UUID.
+/// CUDA converts each place by itself and skips blanks as it does, so a blank stands for the digit after it.
 fn by_uuid(entry: &str, devices: &[&Uuid]) -> Option<usize> {
     let rest = entry.get(4..).filter(|rest| names_uuids(entry) && !rest.is_empty())?;
-    let digits: String = rest.chars().filter(|&c| c != '-').take(32).collect::<String>().to_lowercase();
+    let places = rest.char_indices().filter(|&(_, c)| c != '-').take(32);
+    let digit_at = |(place, _): (usize, char)| rest[place..].trim_start_matches(BLANKS).chars().next();
+    let digits = places.map(digit_at).collect::<Option<String>>()?.to_lowercase();
     let mut matching = (0..devices.len()).filter(|&i| devices[i].digits().starts_with(&digits));
     matching.next().filter(|_| matching.next().is_none())
 }
@@ -104,6 +110,16 @@ mod tests {
     fn a_uuid_may_be_cut_short_or_in_upper_case() {
         assert_eq!(sees("GPU-C459,GPU-c4581111-aaaa-bbbb-cccc-0123456789ab"), [1, 0]);
         assert_eq!(sees("GPU-c459,0"), [1]);
+    }
+
+    #[test]
+    fn a_blank_in_a_uuid_stands_for_the_digit_after_it() {
+        for mask in ["GPU-c458 1", "GPU-c458\t  1-aaaa", "GPU-c4581111-aaaa-bbbb-cccc-0123456789a b"] {
+            assert_eq!(sees(mask), [0], "{mask}");
+        }
+        for mask in ["GPU-c458 ", "GPU-c458\r", "GPU-c4 58", "GPU-c458 -1", "GPU-c4581111 aaaa-bbbb"] {
+            assert_eq!(sees(mask), [0; 0], "{mask}");
+        }
     }
 
     #[test]

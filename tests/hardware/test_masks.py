@@ -19,6 +19,13 @@ def generated_masks(count):
     masks = dict.fromkeys([*indices, *uuids, *words])
     masks |= dict.fromkeys(entry + tail for entry in ("0", uuid, uuid[:8], uuid[:9], uuid[:12]) for tail in after)
     masks |= dict.fromkeys(head + entry for entry in ("0", uuid) for head in before)
+    # What a blank means depends on the digits around it, so it is tried at each place.
+    plain = digits.replace("-", "")
+    masks |= dict.fromkeys(f"GPU-{plain[:place]} {plain[place]}" for place in range(32))
+    masks |= dict.fromkeys(f"GPU-{plain[:place]}\t{plain[place + 1 :]}" for place in range(32))
+    masks |= dict.fromkeys(
+        f"GPU-{plain[:31]}{gap}{plain[31]}" for gap in ("  ", "\t", "\r", " -", "- ", "+", " +", "0x")
+    )
     chance = random.Random(5)
 
     def entry():

@@ -24,8 +24,10 @@ static __thread int current = -1;
 
 static void digits_of(const char *text, char *digits) {
     int length = 0;
-    for (; *text && *text != ',' && length < 32; text++)
-        if (*text != '-') digits[length++] = tolower(*text);
+    for (; *text && *text != ',' && length < 32; text++) {
+        char digit = text[strspn(text, " \t\n\v\f\r")];
+        if (*text != '-') digits[length++] = digit ? tolower(digit) : ' ';
+    }
     digits[length] = 0;
 }
 
