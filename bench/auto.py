@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import json
 import random
 import statistics
 import subprocess
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from measure import Crowd, cpu_percent, show
 from rig import CUDA_JOB, JOBS, PYTHON, Gpu, Rig
@@ -23,11 +21,6 @@ NEIGHBOUR_MIB, CONTEXT_MIB = 16384, 768
 LATENESS = 10
 
 
-def _history(rig: Rig, name: str) -> list[dict[str, Any]]:
-    jobs: list[dict[str, Any]] = json.loads(rig.run("gpurun", "status", "--history", "--json"))["history"]
-    return [job for job in jobs if job["name"] == name]
-
-
 def _sweep(rig: Rig, name: str, options: Sequence[str], runs: Sequence[Sequence[str]]) -> float:
     """Seconds from queueing the first run to the end of the last."""
     start = time.monotonic()
@@ -38,7 +31,7 @@ def _sweep(rig: Rig, name: str, options: Sequence[str], runs: Sequence[Sequence[
 
 def _seeds(rig: Rig, name: str, *options: str) -> float:
     seconds = _sweep(rig, name, options, [[*RUN, *seed] for seed in SEEDS])
-    if failed := [job for job in _history(rig, name) if job["status"] != 0]:
+    if failed := [job for job in rig.history(name) if job["status"] != 0]:
         raise RuntimeError(f"{len(failed)} runs failed: {rig.run('tail', failed[0]['log'])}")
     return seconds
 
@@ -65,7 +58,7 @@ def guesses(rig: Rig) -> None:
             run = ["--name", f"c{command}", "sh", "-c", "exec gpusim job use=${PEAK}M sleep=500", str(command)]
             jobs.append(rig.run("gpurun", "-q", "-d", "-m", "auto", *run, PEAK=peak).strip())
         rig.start("gpurun", "-q", "--follow", *jobs).finish()
-    runs = json.loads(rig.run("gpurun", "status", "--history", "--json"))["history"]
+    runs = rig.history()
     unused = [1 - run["peak_mib"] / (run["raised_to_mib"] or run["memory_mib"]) for run in runs]
     show(f"{len(runs)} runs of 20 commands, unused part of a claim", f"mean {statistics.mean(unused):.1%}")
     show("the same without each command's first run", f"mean {statistics.mean(unused[20:]):.1%}")
@@ -90,7 +83,7 @@ def sweep(rig: Rig, _gpu: Gpu) -> None:
     show("12 runs without -m", f"{plain:.1f} s")
     show("12 runs with -m auto and an empty history", f"{first:.1f} s, {plain / first:.2f} times as fast")
     # No `-m` can do better than one with which all twelve run at once.
-    size = f"{max(job['peak_mib'] for job in _history(rig, 'auto')) * 11 // 10}M"
+    size = f"{max(job['peak_mib'] for job in rig.history('auto')) * 11 // 10}M"
     seconds = [_seeds(rig, name, "-m", name) for name in ("auto", size, size, "auto")]
     again, by_hand = statistics.mean(seconds[0::3]), statistics.mean(seconds[1:3])
     show(f"12 runs with -m {size}", f"{by_hand:.1f} s")
@@ -117,7 +110,7 @@ def mixed_sweep(rig: Rig, _gpu: Gpu) -> None:
         statuses.append(neighbour.finish())
         # Whoever waits for its memory starts meanwhile.
         time.sleep(0.5)
-    runs = _history(rig, "mixed")
+    runs = rig.history("mixed")
     succeeded, retries = sum(run["status"] == 0 for run in runs), sum(run["retries"] for run in runs)
     show("24 runs that need 2 to 30 GiB", f"{succeeded} succeeded, {retries} retries, {time.monotonic() - start:.0f} s")
     show("a neighbour that allocates late", f"short in {sum(map(bool, statuses))} of {len(statuses)} runs")

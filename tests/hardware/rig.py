@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import select
 import shutil
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 JOBS = Path(__file__).resolve().parent / "jobs"
 PYTHON = sys.executable
@@ -150,6 +152,11 @@ class Rig:
         if status := job.finish():
             raise AssertionError(f"{command} ended with {status}:\n{job.output}")
         return job.output
+
+    def history(self, name: str | None = None) -> list[dict[str, Any]]:
+        """The jobs that have ended, or those of one name, the latest last."""
+        jobs = json.loads(self.run("gpurun", "status", "--history", "--json"))["history"]
+        return [job for job in jobs if name in (None, job["name"])]
 
     def end_jobs(self) -> None:
         for job in self.jobs:

@@ -1,16 +1,11 @@
 """`-m auto` learns what a job needs, and a wrong guess costs no neighbour its memory."""
 
-import json
-
 import rig
 from case import GPU, Case, needs, report
 from rig import CUDA_JOB
 
 
 class Auto(Case):
-    def history(self):
-        return json.loads(self.output("gpurun", "status", "--history", "--json"))["history"]
-
     @needs("jax", "cupy")
     def test_jax_and_cupy_are_sized_by_their_need_and_the_guess_stays(self):
         for framework in ("jax", "cupy"):
@@ -18,7 +13,7 @@ class Auto(Case):
                 self.output(
                     "gpurun", "-m", "auto", "--name", framework, rig.PYTHON, f"{rig.JOBS}/growing.py", framework
                 )
-            runs = [job for job in self.history() if job["name"] == framework]
+            runs = self.rig.history(framework)
             claims, peaks = ([run[key] for run in runs] for key in ("memory_mib", "peak_mib"))
             report(f"{framework} claimed {claims} MiB, and peaked at {peaks}")
             self.assertLess(max(peaks), GPU.capacity // 4)
@@ -36,7 +31,7 @@ class Auto(Case):
         rig.until("it has queued again", lambda: self.status()["queue"], 0.05)
         self.assert_finishes(neighbour)
         self.assertIn("out of memory", self.output("gpurun", "--follow", job))
-        runs = {run["name"]: run for run in self.history()}
+        runs = {run["name"]: run for run in self.rig.history()}
         self.assertTrue(5000 < runs["raised"]["raised_to_mib"] <= 8192, runs["raised"])
         self.assertEqual([runs["retried"][key] for key in ("status", "retries")], [0, 1])
 

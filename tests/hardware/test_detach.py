@@ -1,6 +1,5 @@
 """A detached PyTorch sweep survives its terminal, and its history is right."""
 
-import json
 import os
 import pty
 import signal
@@ -46,9 +45,7 @@ class Detach(Case):
         follower = self.start("gpurun", "--follow", "run.py")
         self.assertEqual(follower.finish(), 1, follower.output)
         self.assertIn(f"{ids[1]}  exit 3", follower.output)
-        history = {
-            job["id"]: job for job in json.loads(self.output("gpurun", "status", "--history", "--json"))["history"]
-        }
+        history = {job["id"]: job for job in self.rig.history()}
         self.assertEqual(set(history), set(ids))
         for job, (mib, status) in zip((history[each] for each in ids), RUNS, strict=True):
             facts = [job[key] for key in ("name", "gpus", "memory_mib", "status", "ended_by")]
