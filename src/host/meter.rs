@@ -84,10 +84,10 @@ impl Meter {
         std::thread::sleep(((now - self.began) / 10).clamp(PAUSE.0, PAUSE.1).max(self.affords(self.readings) - now));
         let (pid, started) = self.command;
         process::stat(pid).filter(|stat| !stat.is_zombie && stat.started == started)?;
-        let (members, work) = family(pid);
+        let (mut members, work) = family(pid);
         let cost = self.cost();
         self.readings += cost;
-        let ram = Mib::covering(self.bytes_of(&members));
+        let ram = Mib::covering(self.bytes_of(&mut members));
         let (then, paused_then) = std::mem::replace(&mut self.last, (Moment::now(), time_paused()));
         if self.last.1 == paused_then {
             (self.peak, self.work) = (self.peak.max(ram), self.work.max(work.saturating_sub(self.earlier_work)));
@@ -110,7 +110,7 @@ impl Meter {
         self.accounted.saturating_sub(before)
     }
 
-    fn bytes_of(&mut self, members: &[Member]) -> u64 {
+    fn bytes_of(&mut self, members: &mut [Member]) -> u64 {
         let sizes = || members.iter().map(|it| it.anonymous + it.shared);
         let (sum, largest) = (sizes().sum::<u64>(), sizes().max().unwrap_or(0));
         if sum - largest <= (largest / 16).max(Mib(16).bytes()) {
@@ -126,14 +126,19 @@ impl Meter {
         (own.sum::<u64>() + shared).clamp(largest, sum)
     }
 
-    fn walk_pages(&mut self, members: &[Member]) {
+    fn walk_pages(&mut self, members: &mut [Member]) {
         self.shared = 0;
-        for member in members {
+        for member in &*members {
             let rollup = member.process.smaps_rollup().logged().and_then(|it| it.memory_map_rollup.into_iter().next());
             let field = |key: &str| rollup.as_ref()?.extension.map.get(key).copied();
             let not_private = member.anonymous.saturating_sub(field("Private_Dirty").unwrap_or(0));
             self.counted_elsewhere.insert(member.key, not_private.min(member.inherited));
             self.shared += field("Pss_Shmem").unwrap_or(0);
+        }
+        // What a parent has let go of meanwhile has been seen as its child's own, and must not count for both.
+        for member in members {
+            let left = member.process.status().ok().and_then(|status| status.rssanon);
+            member.anonymous = member.anonymous.min(left.unwrap_or(0) * 1024);
         }
         let cost = self.cost();
         self.page_walks += cost;
