@@ -32,6 +32,7 @@ fn revive(host: &Host, name: &str) -> Vec<File> {
     for path in records(&fixture(name)).chain(records(&fixture(name).join("queue"))) {
         let frozen = path.strip_prefix(fixture(name)).unwrap().to_str().unwrap();
         let ours = frozen.replace("-00000000-", &format!("-{uid:08x}-")).replace("turns-0", &format!("turns-{uid}"));
+        let ours = ours.replace("er-0-", &format!("er-{uid}-"));
         // Its processes become another PID namespace's, so that only the locks speak for them.
         let content = fs::read_to_string(&path).unwrap().replace(FROZEN_BOOT, boot.trim()).replace(":4026531836", ":1");
         // Takes 5,020 s off the turns' times, since this machine may not have been up for that long.
@@ -133,6 +134,29 @@ fn a_ledger_of_0_2_0_opens_whole_with_the_memory_that_it_holds() {
     });
 }
 
+#[test]
+fn a_ledger_of_0_3_0_opens_whole_with_its_paused_jobs_and_its_schedulers_waiters() {
+    let host = Host::with_gpus(["24G"; 3]).instant();
+    while_awake(&revive(&host, "ledger-1-0.3.0"), || {
+        // These are the figures that 0.3.0 gave, but for 8 MiB that each job's context took.
+        assert_eq!(host.available(), [7704 + 8, 11800 + 8, 21024]);
+        let status = host.status();
+        let expected = json!([
+            ["notebook", "job", 12288, 8184, null, true],
+            ["prepare", "job", null, null, 100, false],
+            ["borrower", "job", 16384, 2040, null, false],
+            ["sleep", "pick", 3072, null, null, false],
+        ]);
+        assert_eq!(
+            columns(&status["claims"], &["name", "kind", "memory_mib", "peak_mib", "ram_mib", "parks"]),
+            expected
+        );
+        let expected = json!([["yielder", "yield", 20480, 10272, true], ["paused", "user", 6144, 4128, false]]);
+        assert_eq!(columns(&status["paused"], &["name", "why", "memory_mib", "ram_mib", "yields"]), expected);
+        assert_eq!(columns(&status["queue"], &["name"]), json!([["waiter"], ["table"]]));
+    });
+}
+
 /// Every field of `frozen` must be in `ours`, with the same type. `null` stands for an option that is not set.
 fn assert_has_fields(ours: &Value, frozen: &Value, path: &str) {
     match (ours, frozen) {
@@ -201,6 +225,26 @@ fn a_waiter_of_a_later_format_is_taken_at_its_word_and_not_judged() {
     let file = File::options().write(true).open(path).unwrap();
     lock(&file);
     assert_eq!(host.chosen("-n 1..2"), Some(vec![1]));
+}
+
+#[test]
+fn the_stored_jobs_of_0_3_0_run_again_as_they_were_queued() {
+    let host = Host::with_gpus(["24G"]).instant();
+    host.script("run", "#!/bin/sh\necho \"$1 $RATE $HF_TOKEN $(umask) $(ulimit -n)\" >>ran");
+    // They become jobs of this machine and folder, from before a reboot.
+    let edit =
+        r#"s|/project:/usr/bin:/bin|$PATH|; s|\"/project\"]|\"$SIM\"]|; s|/project|$PWD|g; s|frozen|$(uname -n)|"#;
+    let copy = format!("mkdir state; cp -r '{}' state/gpurun", fixture("stored-1").display());
+    host.run(&format!("{copy}; find state -type f | xargs sed -i \"{edit}\"; touch mended")).succeeds();
+
+    host.run("HF_TOKEN=new gpurun --rerun --lost").succeeds().says("queued 4 jobs again");
+    host.run("gpurun --follow running runs table").succeeds().says("4 jobs: 4 succeeded");
+    host.run("HF_TOKEN=new gpurun --rerun failed && gpurun --follow failed").succeeds();
+    let ran = fs::read_to_string(host.path("ran")).unwrap();
+    let (mut names, settings): (Vec<_>, Vec<_>) = ran.lines().map(|line| line.split_once(' ').unwrap()).unzip();
+    // The two share the GPU.
+    names[1..3].sort();
+    assert_eq!((names, settings), (vec!["running", "one", "two", "table", "failed"], vec!["0.01 new 0027 512"; 5]));
 }
 
 #[test]
