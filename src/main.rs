@@ -110,7 +110,6 @@ fn take_role(arguments: &[OsString]) -> Option<Result<()>> {
         Some(gpu::reader::TASK) => return Some(gpu::reader::serve_anew()),
         Some(mps::TASK) => return Some(mps::serve()),
 
-        Some(keeper::pick::SAMPLE) => return Some(keeper::pick::sample_for_keeper()),
         Some(task) => return task.strip_prefix(keeper::pausing::protocol::TASK).map(commands::pauser::serve),
         None => {}
     }

@@ -88,6 +88,37 @@ fn waiters_for_other_gpus_make_way_for_the_reset_of_one_that_is_drained() {
 }
 
 #[test]
+fn jobs_on_other_gpus_make_way_for_the_reset_and_are_still_looked_after() {
+    let host = Host::with_gpus(["24G"; 2]).instant();
+    let work = "gpusim job use=1G say=running wait use=3G say=grown wait";
+    let options = ["--name plain -m 5G", "--name guessed -m auto:2G", "--name capped -m 2G --limit=hard"];
+    let [plain, guessed, capped] =
+        options.map(|options| host.start(&format!("gpurun --only 1 {options} {work}")).until_running());
+    host.run("mkfifo gate; gpurun --only 1 -m 2G --name left sh -c 'gpusim job use=1G wait 0<>gate &' >/dev/null 2>&1")
+        .succeeds();
+    let notebook = host.stranger(1, "use=1G");
+    host.run(&format!("gpurun pick --only 1 -m 1G --pid {}", notebook.pid())).succeeds();
+    set(&host, "drain = 0");
+    // Each takes a tenth of a second.
+    let until_quiet = || until("no reset fails", || (0..15).all(|_| host.run("gpusim reset 0").code == 0));
+    until_quiet();
+
+    let [plain, guessed] = [plain, guessed].map(|job| job.proceed().until_prints("grown"));
+    capped.finish().fails(1, "out of memory");
+    let claim = |name: &str| host.status()["claims"].as_array().unwrap().iter().find(|it| it["name"] == name).cloned();
+    assert!(claim("guessed").unwrap()["memory_mib"].as_u64() > Some(3000));
+    until("the peak has been seen", || claim("plain").unwrap()["peak_mib"].as_u64() > Some(3000));
+    host.run("gpurun --pause guessed && gpurun --resume guessed").succeeds();
+    until_quiet();
+
+    assert!(claim("left").is_some());
+    host.run("echo >gate").succeeds();
+    until("its claim has ended", || claim("left").is_none());
+    guessed.finish().succeeds();
+    plain.finish().succeeds();
+}
+
+#[test]
 fn a_watch_leaves_the_driver_of_a_drained_machine_closed_and_says_how_old_its_figures_are() {
     let host = Host::with_gpus(["24G"; 2]).instant();
     set(&host, "drain = \"all\"");

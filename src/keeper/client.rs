@@ -36,7 +36,7 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn start() -> Result<Self> {
-        Helper::start_orphan(TITLE, |channel| server::serve(channel, None, None)).map(Self::new)
+        Helper::start_orphan(TITLE, |channel| server::serve(channel, None)).map(Self::new)
     }
 
     /// A launch's own reader has NVML open already, and saves two forks.

@@ -43,12 +43,12 @@ impl HeldGpu {
     }
 
     pub fn read(&self) -> GpuReading {
-        self.probe().read()
+        GpuReading::of(self.memory.unit, self.pids_are_ours, self.probe().own)
     }
 
     fn probe(&self) -> Probe {
         let own = self.memory.held() + self.context;
-        Probe { unit: self.memory.unit, pids_are_ours: self.pids_are_ours, own, lists_processes: true }
+        Probe { gpu: &self.memory.unit.uuid, follows: None, own, lists_processes: true }
     }
 
     pub fn claims(&self) -> Option<Vec<Claim>> {

@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::awaited_job::AwaitedJob;
 use super::cuda::Cuda;
-use super::driver::open_driver;
+use super::driver;
 use super::guarded::Guard;
 use super::held_gpu::HeldGpu;
 use super::held_memory::{ChunkSizes, HeldMemory};
@@ -29,7 +29,7 @@ use crate::units::Mib;
 
 pub struct Holder {
     cuda: &'static Cuda,
-    pub driver: &'static Driver,
+    driver: &'static Driver,
     pub devices: Vec<String>,
     ledger: &'static Path,
     claim: Id,
@@ -44,7 +44,7 @@ impl Holder {
         set_variable(MASK, Some(&gpus.iter().map(|gpu| &gpu.0).join(",")));
         // What we hold is not for the guard of a job around us to count.
         set_variable(loader::KEEPERS, None);
-        let driver = open_driver()?;
+        let driver = driver::for_good()?;
         let cuda = Cuda::open().map_err(|failure| failure.to_string())?;
         let devices = cuda.devices().map_err(|failure| failure.to_string())?;
         if devices.is_empty() {
@@ -74,7 +74,7 @@ impl Holder {
                 Some(position) => earlier.swap_remove(position),
                 None => {
                     let device = self.devices.iter().position(|digits| *digits == target.gpu.digits());
-                    let unit = self.driver.units.iter().find(|unit| unit.uuid == target.gpu);
+                    let unit = self.driver.unit(&target.gpu);
                     let (device, unit) =
                         device.zip(unit).ok_or_else(|| format!("CUDA does not see {}", target.gpu.0))?;
                     HeldMemory::new(self.cuda, device as i32, unit, locks.clone())

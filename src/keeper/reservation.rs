@@ -84,7 +84,9 @@ impl Reservation {
         let load = LoadWatch::begin(self.gpu.memory.locks.clone(), vec![unit.uuid.clone()]);
         let is_warming = Arc::new(AtomicBool::new(self.keep_warm));
         let shared = Arc::clone(&is_warming);
-        load.go_on_alone(move || if shared.load(Relaxed) { vec![unit.uuid.clone()] } else { without_load(vec![unit]) });
+        load.go_on_alone(move |_| {
+            Some(if shared.load(Relaxed) { vec![unit.uuid.clone()] } else { without_load([unit]) })
+        });
         is_warming
     }
 

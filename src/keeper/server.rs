@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::result::Result;
 
-use super::driver::open_driver;
+use super::driver;
 use super::guarded::Guard;
 use super::holder::Holder;
 use super::job_processes::JobProcesses;
@@ -11,7 +11,7 @@ use super::pick;
 use super::protocol::{FAREWELL, GuardOrder, HoldPurpose, KeeperReply, KeeperRequest, TITLE};
 use super::watch::{Parent, Watch};
 use crate::debug::Logged;
-use crate::gpu::nvidia::nvml::Driver;
+
 use crate::gpu::reader::Successor;
 use crate::grant::{Id, Uuid};
 use crate::job::recorder::RecorderSocket;
@@ -29,18 +29,21 @@ pub const AFTER_READER: Successor = Successor {
     prepare: rehearse,
     take_over: |channel, driver| {
         set_title(TITLE);
-        serve(channel, Some(Box::leak(Box::new(driver))), None)
+        driver::adopt(driver);
+        obey(channel, None)
     },
 };
 
-/// `driver` is one that is open already. `parent` is for the keeper of a detached job, which has started it.
-pub fn serve(mut channel: Channel, mut driver: Option<&'static Driver>, parent: Option<(Parent<'_>, RecorderSocket)>) {
+/// `parent` is for the keeper of a detached job, which has started it.
+pub fn serve(channel: Channel, parent: Option<(Parent<'_>, RecorderSocket)>) {
+    rehearse();
+    helper::report_signals();
+    obey(channel, parent)
+}
+
+fn obey(mut channel: Channel, parent: Option<(Parent<'_>, RecorderSocket)>) {
     let ledger: &'static Path = Box::leak(Ledger::path().into());
     std::env::set_current_dir("/").logged();
-    if driver.is_none() {
-        rehearse();
-        helper::report_signals();
-    }
     let (mut holder, mut guard, mut watch): (Option<Holder>, Option<Guard>, Option<Watch>) = (None, None, None);
     let (parent, mut socket) = parent.unzip();
     loop {
@@ -53,14 +56,11 @@ pub fn serve(mut channel: Channel, mut driver: Option<&'static Driver>, parent: 
         let reply = match (request, &mut holder, &watch) {
             (KeeperRequest::Ping, ..) => continue,
             (KeeperRequest::OpenDriver, ..) => {
-                driver = driver.or_else(|| open_driver().logged());
+                driver::needed().logged();
                 continue;
             }
             (KeeperRequest::OpenCuda { gpus, joins_mps }, ..) => match Holder::open(&gpus, joins_mps, ledger) {
-                Ok(opened) => {
-                    driver = Some(opened.driver);
-                    KeeperReply::Ready(holder.insert(opened).devices.clone())
-                }
+                Ok(opened) => KeeperReply::Ready(holder.insert(opened).devices.clone()),
                 Err(cause) => return channel.send(&KeeperReply::Failed(cause)),
             },
             (KeeperRequest::Take { claim, targets }, Some(holder), _) => {
@@ -72,14 +72,14 @@ pub fn serve(mut channel: Channel, mut driver: Option<&'static Driver>, parent: 
                 let Some(locks) = held.or_else(|| Ledger::open(ledger).logged()?.keeper_locks(claim)) else { return };
                 // Before the command can end, so that whoever then asks for its record knows to wait for it.
                 socket.get_or_insert_with(|| RecorderSocket::bind(ledger, claim, Moment(0)));
-                watch = Some(Watch::vouch(claim, command, gpus, locks, driver));
+                watch = Some(Watch::vouch(claim, command, gpus, locks));
                 KeeperReply::Vouching
             }
             (KeeperRequest::OpenGuard(order), Some(_), _) => {
                 KeeperReply::GuardOpened(Guard::open(order).map(|opened| guard.insert(opened).library.clone()))
             }
             (KeeperRequest::OpenGuard(order), None, Some(watch)) => {
-                KeeperReply::GuardOpened(start_guard(order, driver, ledger, watch.locks.clone()))
+                KeeperReply::GuardOpened(start_guard(order, ledger, watch.locks.clone()))
             }
             (KeeperRequest::Keep { holder: command, purpose: HoldPurpose::Job(mode) }, Some(holder), _) => {
                 holder.hold_for_job(command, mode, guard.take());
@@ -110,16 +110,11 @@ pub fn serve(mut channel: Channel, mut driver: Option<&'static Driver>, parent: 
 }
 
 /// Returns the path of the library.
-fn start_guard(
-    order: GuardOrder,
-    driver: Option<&'static Driver>,
-    ledger: &'static Path,
-    locks: KeeperLocks,
-) -> Result<String, String> {
-    let driver = driver.map_or_else(open_driver, Ok)?;
+fn start_guard(order: GuardOrder, ledger: &'static Path, locks: KeeperLocks) -> Result<String, String> {
+    let driver = driver::needed()?;
     let guard = Guard::open(order)?;
     let library = guard.library.clone();
-    guard.start(driver, ledger, locks, Vec::new());
+    guard.start(&driver, ledger, locks, Vec::new());
     Ok(library)
 }
 

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use super::awaited_job::GpuReading;
+use super::driver;
 use crate::debug::Logged;
-use crate::gpu::nvidia::nvml::Unit;
+use crate::grant::Uuid;
 use crate::sys::mutex::locked;
 use crate::units::{Mib, Moment};
 
@@ -21,8 +22,9 @@ const LONG: Duration = Duration::from_secs(5);
 /// A reading that has yet to be made.
 #[derive(Clone, Copy)]
 pub struct Probe {
-    pub unit: &'static Unit,
-    pub pids_are_ours: bool,
+    pub gpu: &'static Uuid,
+    /// When the last was made, if this one is routine and may be left out.
+    pub follows: Option<Moment>,
     /// What the keeper has on the GPU.
     pub own: Mib,
     /// Else only what is free is read, which is quicker.
@@ -30,11 +32,13 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn read(self) -> GpuReading {
-        match self.lists_processes {
-            true => GpuReading::of(self.unit, self.pids_are_ours, self.own),
-            false => GpuReading { free: self.unit.memory().unwrap_or_default().free, ..GpuReading::default() },
-        }
+    pub fn read(self) -> Option<GpuReading> {
+        let driver = self.follows.map_or_else(|| driver::needed().logged(), driver::for_routine)?;
+        let unit = driver.unit(self.gpu)?;
+        Some(match self.lists_processes {
+            true => GpuReading::of(unit, driver.pids_are_ours, self.own),
+            false => GpuReading { free: unit.memory().unwrap_or_default().free, ..GpuReading::default() },
+        })
     }
 }
 
@@ -42,7 +46,7 @@ impl Probe {
 pub trait Attendant: Send + 'static {
     /// Waits for the next piece of work, and returns the reading that it needs, if any.
     fn await_work(&mut self) -> Option<Probe>;
-    /// There is no reading where none was needed, or the driver is silent.
+    /// There is no reading where none was needed, it was left out, or the driver is silent.
     fn work(&mut self, reading: Option<GpuReading>);
     fn has_finished(&self) -> bool;
 }
@@ -101,7 +105,7 @@ impl Silence {
                 return *locked(&self.0) = None;
             };
             attendant = ours;
-            attendant.work(Some(reading));
+            attendant.work(reading);
         }
     }
 

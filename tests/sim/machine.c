@@ -69,8 +69,8 @@ struct client *machine_join(void) {
 
 enum { NVML_BYTE = 2 * MAX_CLIENTS + 4 };
 
-void machine_open_nvml(void) {
-    struct flock lock = byte(F_RDLCK, NVML_BYTE);
+void machine_open_nvml(int is_open) {
+    struct flock lock = byte(is_open ? F_RDLCK : F_UNLCK, NVML_BYTE);
     fcntl(file, F_SETLK, &lock);
 }
 

@@ -114,8 +114,8 @@ void machine_unlock(void);
 struct client *machine_join(void);
 /* -1 if dead, 0 if hidden in another PID namespace, else its PID as numbered here. */
 int client_pid(int client);
-/* NVML has every GPU attached from its start until its process ends. */
-void machine_open_nvml(void);
+/* NVML has every GPU attached from its start until it is shut down, or its process ends. */
+void machine_open_nvml(int is_open);
 int nvml_is_open(void);
 /* A daemon lives while it has its lock. */
 void daemon_begin(struct daemon *daemon);

@@ -9,12 +9,14 @@
 
 #pragma GCC visibility push(default)
 
-enum { SUCCESS, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9 };
+enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9 };
 /* A context's last MiB are not counted to its process. */
 enum { UNLISTED_OVERHEAD = 8 };
 
 static int cards[MAX_GPUS], card_count;
 static char attached[MAX_GPUS], sampled[MAX_GPUS];
+/* Calls of nvmlInit that no nvmlShutdown has answered. */
+static int opened;
 
 /* As large as the real library's, which nvmlInit clears. */
 char gpusimTables[13 * MIB];
@@ -23,7 +25,7 @@ static int position(const struct gpu *gpu) { return gpu - machine->gpu; }
 
 static int failure(const struct gpu *gpu) {
     while (machine->hang) pause_us(1000);
-    return machine->error ? machine->error : gpu ? gpu->error : 0;
+    return gpu && !opened ? UNINITIALIZED : machine->error ? machine->error : gpu ? gpu->error : 0;
 }
 
 #define CHECK(gpu) \
@@ -38,18 +40,26 @@ int nvmlInit_v2(void) {
     if (machine_attach(0)) return DRIVER_NOT_LOADED;
     __atomic_add_fetch(&machine->inits, 1, __ATOMIC_SEQ_CST);
     CHECK(NULL);
-    machine_open_nvml();
+    opened++;
+    machine_open_nvml(1);
     card_count = visible_cards(cards);
-    /* The real library leaves a thread and descriptors behind, even after nvmlShutdown. */
+    /* The real library keeps one thread and six descriptors for good, though none of those is a device's. */
+    static char has_lingerer;
     pthread_t thread;
-    pthread_create(&thread, NULL, linger, NULL);
-    for (int i = 0; i < 6; i++) open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (!has_lingerer) pthread_create(&thread, NULL, linger, NULL);
+    for (int i = 0; i < 6 && !has_lingerer; i++) open("/dev/null", O_RDONLY | O_CLOEXEC);
+    has_lingerer = 1;
     driver_delay(9000);
     return SUCCESS;
 }
 
 int nvmlShutdown(void) {
     driver_delay(3000);
+    if (opened && !--opened) {
+        memset(attached, 0, sizeof attached);
+        memset(sampled, 0, sizeof sampled);
+        machine_open_nvml(0);
+    }
     return SUCCESS;
 }
 

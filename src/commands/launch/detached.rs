@@ -65,7 +65,7 @@ pub fn keep() -> Result<()> {
                 may_start
             };
             let requeue = |record, retry, place| queue_again(&job.details, record, retry, place, &environment);
-            keeper::serve(channel, None, Some((Parent { exits, begin: &begin, requeue: &requeue }, socket)));
+            keeper::serve(channel, Some((Parent { exits, begin: &begin, requeue: &requeue }, socket)));
             if starter.borrow().is_none() {
                 scheduler::revive_dead(&Reporter::new(Verbosity::Quiet));
             }

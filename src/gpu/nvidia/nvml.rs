@@ -1,5 +1,7 @@
 //! Reads NVML. Runs in helper processes only.
 
+use std::sync::Mutex;
+
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
@@ -13,9 +15,11 @@ use super::memory::Source;
 use super::mps::{self, Daemon};
 use super::preload;
 use super::raw::{self, List};
+use crate::debug::Logged;
 use crate::error::Error;
 use crate::gpu::{Fault, Gpu, Memory, Process, Role, Snapshot, desktop, major};
 use crate::grant::Uuid;
+use crate::sys::mutex::locked;
 use crate::sys::process::{self, in_pid_namespace};
 
 /// The first driver known to list a container's processes by their PIDs inside it.
@@ -246,6 +250,10 @@ fn awaits_reset(device: &Device<'_>) -> bool {
     })
 }
 
+/// The library stays for good. Its lock keeps one thread from starting NVML while another shuts it down.
+static LOADED: Mutex<Option<&'static Nvml>> = Mutex::new(None);
+
+/// Dropping one leaves NVML open, since a helper's exit closes it sooner.
 pub struct Driver {
     nvml: &'static Nvml,
     pub units: Vec<Unit>,
@@ -257,9 +265,14 @@ pub struct Driver {
 
 impl Driver {
     pub fn open() -> Result<Self, DriverFailure> {
-        preload::nvml();
-        // Never shut down: the helper's exit does that sooner.
-        let nvml: &'static Nvml = Box::leak(Box::new(Nvml::init()?));
+        let mut loaded = locked(&LOADED);
+        let nvml = match *loaded {
+            Some(nvml) => raw::init_again(nvml).map(|()| nvml)?,
+            None => {
+                preload::nvml();
+                *loaded.insert(Box::leak(Box::new(Nvml::init()?)))
+            }
+        };
         let version = nvml.sys_driver_version().ok();
         let is_contained = in_pid_namespace();
         let kernel = Kernel::detect(is_contained);
@@ -267,6 +280,17 @@ impl Driver {
             !is_contained || (kernel != Kernel::Gvisor && major(version.as_deref()) >= Some(LISTS_INNER_PIDS));
         let units = (0..nvml.device_count()?).flat_map(|index| units_at(nvml, kernel, index)).collect();
         Ok(Self { nvml, units, version, kernel, pids_are_ours, links: Vec::new() })
+    }
+
+    /// Closes the GPUs' devices, unless this process has another `Driver`. Call once.
+    pub fn shut_down(&mut self) {
+        let _loaded = locked(&LOADED);
+        self.units.clear();
+        raw::shut_down(self.nvml).logged();
+    }
+
+    pub fn unit(&self, gpu: &Uuid) -> Option<&Unit> {
+        self.units.iter().find(|unit| unit.uuid == *gpu)
     }
 
     /// Asks again after GPUs that did not answer, and after MIG slices, which come and go.

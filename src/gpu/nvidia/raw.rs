@@ -19,6 +19,18 @@ fn is_missing(error: &NvmlError) -> bool {
     matches!(error, NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)
 }
 
+/// After `shut_down`, without loading the library anew.
+pub fn init_again(nvml: &nvml_wrapper::Nvml) -> Nvml<()> {
+    // SAFETY: it takes no argument, and counts its calls.
+    nvml_try(unsafe { nvml_sym(nvml.lib().nvmlInit_v2.as_ref())?() })
+}
+
+/// No handle that was got before may be used afterwards.
+pub fn shut_down(nvml: &nvml_wrapper::Nvml) -> Nvml<()> {
+    // SAFETY: it takes no argument, and our caller has dropped its handles.
+    nvml_try(unsafe { nvml_sym(nvml.lib().nvmlShutdown.as_ref())?() })
+}
+
 /// Also where the name is not UTF-8, as WSL2 has returned.
 pub fn name(device: &Device<'_>) -> Option<String> {
     let call = device.nvml().lib().nvmlDeviceGetName.as_ref().ok()?;

@@ -39,8 +39,8 @@ pub struct Reader {
     has_successor: bool,
 }
 
-/// An administrator cannot reset a GPU while any process has NVML open, and only a process's exit is sure to close it.
-/// So while this holds, whoever looks again and again starts a reader for each snapshot.
+/// An administrator cannot reset a GPU while any process has NVML open. So while this holds, whoever looks again and
+/// again starts a reader for each snapshot.
 pub fn must_make_way(snapshot: &Snapshot) -> bool {
     let settings = settings::read().unwrap_or_default();
     let is_drained = |gpu: &Gpu| visible::names(&settings.drain, gpu) && gpu.listed().is_empty();

@@ -66,6 +66,6 @@ pub fn serve(mut channel: Channel, successor: Option<Successor>) {
 }
 
 fn has_left(watch: &Watch, driver: &Driver) -> bool {
-    let memory = driver.units.iter().find(|unit| unit.uuid == watch.gpu).and_then(|unit| unit.memory().ok());
+    let memory = driver.unit(&watch.gpu).and_then(|unit| unit.memory().ok());
     memory.is_none_or(|memory| memory.free < watch.below || memory.free > watch.above)
 }

@@ -20,6 +20,7 @@ use crate::gpu::nvidia::nvml::Driver;
 use crate::gpu::{Gpu, Snapshot};
 use crate::guard::socket::GuardSocket;
 use crate::guard::{self, file, loader};
+use crate::keeper::awaited_job::GpuReading;
 use crate::ledger::keeper_locks::KeeperLocks;
 use crate::request::HoldMode;
 
@@ -40,7 +41,7 @@ impl Guard {
     }
 
     /// Serves each GPU in a thread. `held` is empty, or has one for each share. Returns once floors are laid.
-    pub fn start(self, driver: &'static Driver, ledger: &'static Path, locks: KeeperLocks, held: Vec<HeldGpu>) {
+    pub fn start(self, driver: &Driver, ledger: &'static Path, locks: KeeperLocks, held: Vec<HeldGpu>) {
         let (order, mut held) = (&*Box::leak(Box::new(self.order)), held.into_iter());
         let in_force = &*Box::leak(Box::new(InForce::new(locks, order)));
         let (ready, all_ready) = std::sync::mpsc::channel::<()>();
@@ -52,11 +53,12 @@ impl Guard {
                 Some(gpu) => HeldForJob::UntilArrival(Box::new(gpu)),
                 None => HeldForJob::Nothing,
             };
-            let Some(unit) = driver.units.iter().find(|unit| unit.uuid == share.uuid) else { continue };
+            let Some(unit) = driver.unit(&share.uuid) else { continue };
+            let before = GpuReading::of(unit, driver.pids_are_ours, holding.held());
             let ready = ready.clone();
             std::thread::spawn(move || {
-                let mut gpu = GuardedGpu::new(order, position, driver, unit, ledger, holding, in_force);
-                while gpu.review(Some(gpu.probe().read()), false).is_zero() {}
+                let mut gpu = GuardedGpu::new(order, position, &before, ledger, holding, in_force);
+                while gpu.review(gpu.probe().read(), false).is_zero() {}
                 drop(ready);
                 server::serve(gpu, socket)
             });

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::debug::Logged;
 use crate::gpu::Snapshot;
-use crate::gpu::nvidia::nvml::{Driver, Unit};
 use crate::grant::Id;
+use crate::keeper::driver;
 use crate::keeper::silence::Silence;
 use crate::ledger::format::{ClaimKind, Share};
 use crate::ledger::{Claim, Entries, Ledger};
@@ -41,22 +41,14 @@ pub struct Neighbours {
     claim: Id,
     ledger: &'static Path,
     share: &'static Share,
-    driver: &'static Driver,
-    unit: &'static Unit,
+
     silence: Silence,
     stamp: Option<(i64, i64)>,
 }
 
 impl Neighbours {
-    pub fn new(
-        claim: Id,
-        ledger: &'static Path,
-        share: &'static Share,
-        driver: &'static Driver,
-        unit: &'static Unit,
-        silence: Silence,
-    ) -> Self {
-        Self { claim, ledger, share, driver, unit, silence, stamp: None }
+    pub fn new(claim: Id, ledger: &'static Path, share: &'static Share, silence: Silence) -> Self {
+        Self { claim, ledger, share, silence, stamp: None }
     }
 
     pub fn claims(&self) -> Vec<Claim> {
@@ -75,8 +67,9 @@ impl Neighbours {
 
     /// Of this GPU alone. `None` while the driver is silent.
     pub fn snapshot(&self) -> Option<Snapshot> {
-        let (driver, unit) = (self.driver, self.unit);
-        self.silence.ask(move || driver.snapshot_of(unit))
+        let gpu = &self.share.uuid;
+        self.silence
+            .ask(move || driver::needed().logged().and_then(|driver| Some(driver.snapshot_of(driver.unit(gpu)?))))?
     }
 
     /// Whether another claim is on the GPU.

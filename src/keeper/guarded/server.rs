@@ -54,7 +54,7 @@ impl Attendant for Server {
         let mut may_review = !self.has_reviewed;
         loop {
             if may_review && self.is_review_due() {
-                return Some(self.gpu.probe());
+                return Some(self.gpu.probe_for_review());
             }
             self.asked = self.listen();
             if let Some((open, request)) = &self.asked {

@@ -9,30 +9,35 @@ use std::time::Duration;
 use super::load::{LoadWatch, without_load};
 use crate::debug::Logged;
 use crate::gpu::Process;
-use crate::gpu::nvidia::nvml::Driver;
+use crate::units::Moment;
+
 use crate::grant::Uuid;
-use crate::keeper::driver::units_of;
+use crate::keeper::driver;
 use crate::ledger::keeper_locks::KeeperLocks;
 use crate::sys::process::processor_time;
 
 /// The processes on each GPU.
 type Lists = Vec<Vec<Process>>;
 
+pub struct Question {
+    pub with_load: bool,
+    /// Else the reading is left out where it would be in the way of a reset.
+    pub is_needed: bool,
+}
+
 pub struct Gpus {
     uuids: Vec<Uuid>,
-    /// One that is open already. Else NVML is started when it is first needed, which a short job spares us.
-    driver: Option<&'static Driver>,
     locks: KeeperLocks,
-    /// A question says whether the load is to be sampled too.
-    thread: Option<(Sender<bool>, Receiver<Lists>)>,
+    /// It is started with the first question, which a short job spares us.
+    thread: Option<(Sender<Question>, Receiver<Option<Lists>>)>,
     is_overdue: bool,
     /// The processor's time that the thread has had, in nanoseconds.
     spent: Arc<AtomicU64>,
 }
 
 impl Gpus {
-    pub fn new(uuids: Vec<Uuid>, driver: Option<&'static Driver>, locks: KeeperLocks) -> Self {
-        Self { uuids, driver, locks, thread: None, is_overdue: false, spent: Arc::default() }
+    pub fn new(uuids: Vec<Uuid>, locks: KeeperLocks) -> Self {
+        Self { uuids, locks, thread: None, is_overdue: false, spent: Arc::default() }
     }
 
     pub fn are_none(&self) -> bool {
@@ -43,8 +48,8 @@ impl Gpus {
         Duration::from_nanos(self.spent.load(Relaxed))
     }
 
-    /// `None` while the driver does not answer. A list is empty where it does not say.
-    pub fn list(&mut self, with_load: bool, patience: Duration) -> Option<Lists> {
+    /// `None` if it is left out, or the driver does not answer. A list is empty where it does not say.
+    pub fn list(&mut self, question: Question, patience: Duration) -> Option<Lists> {
         if self.thread.is_none() {
             self.thread = self.start();
         }
@@ -53,23 +58,29 @@ impl Gpus {
         if self.is_overdue {
             answers.try_recv().ok()?;
         }
-        questions.send(with_load).logged()?;
+        questions.send(question).logged()?;
         let lists = answers.recv_timeout(patience).logged();
         self.is_overdue = lists.is_none();
-        lists
+        lists?
     }
 
-    fn start(&self) -> Option<(Sender<bool>, Receiver<Lists>)> {
-        let ((ask, questions), (answer, answers)) = (mpsc::channel::<bool>(), mpsc::channel());
-        let (uuids, mut driver, spent) = (self.uuids.clone(), self.driver, Arc::clone(&self.spent));
+    fn start(&self) -> Option<(Sender<Question>, Receiver<Option<Lists>>)> {
+        let ((ask, questions), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+        let (uuids, spent, mut last) = (self.uuids.clone(), Arc::clone(&self.spent), Moment(0));
         let mut load = LoadWatch::begin(self.locks.clone(), uuids.clone());
         let serve = move || {
-            for with_load in questions {
-                let units = units_of(&mut driver, &uuids);
-                let listing = units.iter().filter(|_| driver.is_some_and(|driver| driver.pids_are_ours));
-                answer.send(listing.filter_map(|unit| unit.processes()).collect()).logged();
-                if with_load {
-                    load.sample_if_due(|| without_load(units));
+            for Question { with_load, is_needed } in questions {
+                let driver = if is_needed { driver::needed().logged() } else { driver::for_routine(last) };
+                let units = || driver.iter().flat_map(|driver| uuids.iter().filter_map(|gpu| driver.unit(gpu)));
+                let listing = units().filter(|_| driver.as_ref().is_some_and(|driver| driver.pids_are_ours));
+                let lists =
+                    (is_needed || driver.is_some()).then(|| listing.filter_map(|unit| unit.processes()).collect());
+                answer.send(lists).logged();
+                if driver.is_some() {
+                    last = Moment::now();
+                    if with_load {
+                        load.sample_if_due(|| Some(without_load(units())));
+                    }
                 }
                 spent.store(processor_time().as_nanos() as u64, Relaxed);
             }

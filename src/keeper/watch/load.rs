@@ -31,11 +31,11 @@ impl LoadWatch {
         self.last + (self.last - self.began).clamp(FIRST_SAMPLE, SAMPLE_EVERY)
     }
 
-    /// `sample` gives the GPUs that have no load.
-    pub fn sample_if_due(&mut self, sample: impl FnOnce() -> Vec<Uuid>) {
+    /// `sample` gives the GPUs that have no load, unless it is left out.
+    pub fn sample_if_due(&mut self, sample: impl FnOnce() -> Option<Vec<Uuid>>) {
         let now = Moment::now();
-        if now >= self.next() {
-            let (span, idle) = ((now - std::mem::replace(&mut self.last, now)).min(REACH), sample());
+        if let Some(idle) = (now >= self.next()).then(sample).flatten() {
+            let span = (now - std::mem::replace(&mut self.last, now)).min(REACH);
             self.gpus.iter().for_each(|gpu| self.locks.note_idle(gpu, idle.contains(gpu).then_some(span)));
             if idle.len() < self.gpus.len() {
                 self.locks.set_last_load(Moment::now());
@@ -43,12 +43,13 @@ impl LoadWatch {
         }
     }
 
-    /// Leaves the samples to a thread, since the driver may hang.
-    pub fn go_on_alone(mut self, mut sample: impl FnMut() -> Vec<Uuid> + Send + 'static) {
+    /// Leaves the samples to a thread, since the driver may hang. `sample` is told when the last was taken.
+    pub fn go_on_alone(mut self, mut sample: impl FnMut(Moment) -> Option<Vec<Uuid>> + Send + 'static) {
         let serve = move || {
             loop {
-                std::thread::sleep(self.next() - Moment::now());
-                self.sample_if_due(&mut sample);
+                std::thread::sleep((self.next() - Moment::now()).max(FIRST_SAMPLE));
+                let last = self.last;
+                self.sample_if_due(|| sample(last));
             }
         };
         std::thread::Builder::new().spawn(serve).logged();
@@ -56,6 +57,6 @@ impl LoadWatch {
 }
 
 /// Where the driver does not say, nobody is made out to be idle.
-pub fn without_load(units: Vec<&Unit>) -> Vec<Uuid> {
+pub fn without_load<'a>(units: impl IntoIterator<Item = &'a Unit>) -> Vec<Uuid> {
     units.into_iter().filter(|unit| unit.load() == Some(0)).map(|unit| unit.uuid.clone()).collect()
 }

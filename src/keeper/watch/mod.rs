@@ -15,7 +15,7 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use self::gauge::gauge;
-use self::gpus::Gpus;
+use self::gpus::{Gpus, Question};
 use self::life::Life;
 pub use self::life::Parent;
 pub use self::scribe::{RECORD, record_for_another};
@@ -24,7 +24,8 @@ use super::job_processes::JobProcesses;
 use super::pausing::shared::shared;
 use super::protocol::{JobDescription, KeeperReply};
 use crate::gpu::Process;
-use crate::gpu::nvidia::nvml::Driver;
+use crate::keeper::driver;
+
 use crate::grant::{Id, Uuid};
 use crate::job::recorder::RecorderSocket;
 use crate::ledger::keeper_locks::KeeperLocks;
@@ -62,19 +63,13 @@ pub struct Watch {
 
 impl Watch {
     /// From here on the claim lasts as long as we say. Call before the command begins.
-    pub fn vouch(
-        claim: Id,
-        command: Identity,
-        gpus: Vec<Uuid>,
-        locks: KeeperLocks,
-        driver: Option<&'static Driver>,
-    ) -> Self {
+    pub fn vouch(claim: Id, command: Identity, gpus: Vec<Uuid>, locks: KeeperLocks) -> Self {
         locks.set_undecided(true);
         locks.vouch();
         Self {
             job: JobProcesses::new(claim, command),
             exit: ExitWatch::of(command),
-            gpus: Gpus::new(gpus, driver, locks.clone()),
+            gpus: Gpus::new(gpus, locks.clone()),
             locks,
             on_gpus: Vec::new(),
             failure: None,
@@ -216,11 +211,16 @@ impl Watch {
         Moment::after(((Moment::now() - self.job.began) / 10).clamp(QUICKEST, slowest))
     }
 
-    /// The job's processes on its GPUs. While the driver hangs, they are those that were last there and still live.
+    /// The job's processes on its GPUs. Without a reading, they are those that were last there and still live.
     fn read_gpus(&mut self, has_command: bool) -> Vec<u32> {
         // Once the command has ended and left nothing on the GPUs, the next job may be waiting for the driver.
         let with_load = has_command || self.on_gpus.iter().any(|&pid| pid != self.job.command.pid);
-        let Some(lists) = self.gpus.list(with_load, if has_command { SLOWEST / 2 } else { SLOWEST }) else {
+        // A young job's arrival must be seen, and no claim ends without a reading.
+        let is_needed = Moment::now() < self.job.began + driver::PERIOD
+            || !(has_command || self.on_gpus.iter().any(|&pid| Identity::of(pid).is_alive()));
+        let Some(lists) =
+            self.gpus.list(Question { with_load, is_needed }, if has_command { SLOWEST / 2 } else { SLOWEST })
+        else {
             self.on_gpus.retain(|&pid| Identity::of(pid).is_alive());
             return self.on_gpus.clone();
         };

@@ -14,7 +14,7 @@ use super::in_force::InForce;
 use super::neighbours::{Neighbours, Provider};
 use super::processes::{GuardedProcesses, Use};
 use super::unreached::{Sighting, Unreached};
-use crate::gpu::nvidia::nvml::{Driver, Unit};
+
 use crate::grant::Id;
 use crate::guard::wire::{Fitness, Question, Reply, Request};
 use crate::keeper::awaited_job::GpuReading;
@@ -92,7 +92,8 @@ pub struct GuardedGpu {
     is_lenient: bool,
     watches_use: bool,
     growth: Growth,
-    unit: &'static Unit,
+    /// When a review last had a reading.
+    last_review: Moment,
     pids_are_ours: bool,
     holding: HeldForJob,
     provider: Option<Provider>,
@@ -111,17 +112,16 @@ impl GuardedGpu {
     pub fn new(
         order: &'static GuardOrder,
         position: usize,
-        driver: &'static Driver,
-        unit: &'static Unit,
+        before: &GpuReading,
         ledger: &'static Path,
         holding: HeldForJob,
         in_force: &'static InForce,
     ) -> Self {
-        let (share, pids_are_ours) = (&order.shares[position], driver.pids_are_ours);
+        let (share, pids_are_ours) = (&order.shares[position], before.pids_are_ours);
         let silence = Silence::default();
-        let neighbours = Neighbours::new(order.claim, ledger, share, driver, unit, silence.clone());
+        let neighbours = Neighbours::new(order.claim, ledger, share, silence.clone());
         let provider = neighbours.provider();
-        let before = GpuReading::of(unit, pids_are_ours, holding.held());
+
         Self {
             claim: order.claim,
             share,
@@ -137,13 +137,13 @@ impl GuardedGpu {
             is_lenient: order.is_lenient,
             watches_use: order.watches_use,
             growth: Growth::new(order.claim, order.command, share, &in_force.locks),
-            unit,
+            last_review: Moment(0),
             pids_are_ours,
             holding,
             provider,
             defers_to_provider: provider.is_some(),
             processes: GuardedProcesses::default(),
-            unreached: Unreached::new(order.claim, order.command, &before),
+            unreached: Unreached::new(order.claim, order.command, before),
             sighting: Sighting::None,
             neighbours,
             next_margin: Moment(0),
@@ -157,7 +157,11 @@ impl GuardedGpu {
     }
 
     pub fn probe(&self) -> Probe {
-        Probe { unit: self.unit, pids_are_ours: self.pids_are_ours, own: self.holding.held(), lists_processes: true }
+        Probe { gpu: &self.share.uuid, follows: None, own: self.holding.held(), lists_processes: true }
+    }
+
+    pub fn probe_for_review(&self) -> Probe {
+        Probe { follows: Some(self.last_review), ..self.probe() }
     }
 
     /// The reading that `answer` wants.
@@ -386,7 +390,7 @@ impl HeldForJob {
         WATCHFUL
     }
 
-    fn held(&self) -> Mib {
+    pub fn held(&self) -> Mib {
         match self {
             Self::Nothing => Mib::ZERO,
             Self::UntilArrival(gpu) => gpu.memory.held(),
