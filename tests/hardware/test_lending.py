@@ -72,25 +72,30 @@ class Lending(Case):
 
         side_by_side(compare, WORK)
 
-    def test_a_job_survives_a_rival_that_takes_the_card_as_it_comes_back(self):
-        job = self.start("gpurun", "-m", "4G", "--limit=hard", *CUDA_JOB, "take=2048", *["say=up", "wait", "work"] * 11)
-        for _ in range(rounds(10)):
+    def test_ten_jobs_survive_a_rival_that_takes_the_card_as_they_come_back(self):
+        steps = ["take=1024", "work", "say=up", "wait", "work"]
+        jobs = [self.start("gpurun", "-m", "4G", "--limit=hard", *CUDA_JOB, *steps) for _ in range(10)]
+        pids = [str(job.pid) for job in jobs]
+        for job in jobs:
             job.expect("up")
-            self.output("gpurun", "--pause", str(job.pid))
-            rival = self.start(*CUDA_JOB, "context", "say=ready", "wait", "grab=1,400")
-            rival.expect("ready")
+        self.output("gpurun", "--pause", *pids)
+        rival = self.start(*CUDA_JOB, "context", "say=ready", "wait", "grab=1,400")
+        rival.expect("ready")
+        # The rival must come between a job's claim and its restore, which needs a thread of the job's.
+        for job in jobs:
             job.proceed()
-            # The rival must come between the job's claim and its restore, which needs a thread of the job's.
             job.process.send_signal(signal.SIGSTOP)
-            self.output("gpurun", "--resume", str(job.pid))
-            rig.until("it has its claim", lambda: not self.state(job, "paused"))
-            rival.proceed()
-            rival.expect("full")
+        self.output("gpurun", "--resume", *pids)
+        rig.until("they have their claims", lambda: not self.status()["paused"], 0.1)
+        rival.proceed()
+        rival.expect("full")
+        for job in jobs:
             job.process.send_signal(signal.SIGCONT)
-            time.sleep(5)
-            self.assertIn("being resumed", self.output("gpurun", "status"))
-            rival.kill()
-        self.assert_finishes(job)
+        time.sleep(5)
+        self.assertEqual(self.output("gpurun", "status").count("being resumed"), len(jobs))
+        rival.kill()
+        for job in jobs:
+            self.assert_finishes(job)
 
     def test_a_job_starts_within_four_seconds_where_one_of_10_gib_yields(self):
         lender = self.start("gpurun", "--yield", *CUDA_JOB, "take=10240", "work", "say=up", "wait", "work")
