@@ -71,7 +71,7 @@ pub fn for_good() -> Result<&'static Driver, String> {
     locked(&STATE).keep_open(Moment::NEVER).map(|driver| &Box::leak(Box::new(driver)).0)
 }
 
-/// For a reading that may be left out, and that was last made at `last`.
+/// For a reading that may be left out, and that was last called for at `last`.
 pub fn for_routine(last: Moment) -> Option<Arc<OpenDriver>> {
     let mut state = locked(&STATE);
     if !state.stays_until.has_passed() {

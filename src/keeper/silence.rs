@@ -23,7 +23,7 @@ const LONG: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 pub struct Probe {
     pub gpu: &'static Uuid,
-    /// When the last was made, if this one is routine and may be left out.
+    /// When the last was called for, if this one is routine and may be left out.
     pub follows: Option<Moment>,
     /// What the keeper has on the GPU.
     pub own: Mib,

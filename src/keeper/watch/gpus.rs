@@ -54,14 +54,12 @@ impl Gpus {
             self.thread = self.start();
         }
         let (questions, answers) = self.thread.as_ref()?;
-        // A late answer is out of date.
-        if self.is_overdue {
-            answers.try_recv().ok()?;
-        }
+        // A late answer serves only where the next reading is left out. NVML's start alone can make one late.
+        let late = if self.is_overdue { answers.try_recv().ok()? } else { None };
         questions.send(question).logged()?;
         let lists = answers.recv_timeout(patience).logged();
         self.is_overdue = lists.is_none();
-        lists?
+        lists?.or(late)
     }
 
     fn start(&self) -> Option<(Sender<Question>, Receiver<Option<Lists>>)> {
@@ -76,12 +74,10 @@ impl Gpus {
                 let lists =
                     (is_needed || driver.is_some()).then(|| listing.filter_map(|unit| unit.processes()).collect());
                 answer.send(lists).logged();
-                if driver.is_some() {
-                    last = Moment::now();
-                    if with_load {
-                        load.sample_if_due(|| Some(without_load(units())));
-                    }
+                if with_load && driver.is_some() {
+                    load.sample_if_due(|| Some(without_load(units())));
                 }
+                last = Moment::now();
                 spent.store(processor_time().as_nanos() as u64, Relaxed);
             }
         };

@@ -92,7 +92,6 @@ pub struct GuardedGpu {
     is_lenient: bool,
     watches_use: bool,
     growth: Growth,
-    /// When a review last had a reading.
     last_review: Moment,
     pids_are_ours: bool,
     holding: HeldForJob,

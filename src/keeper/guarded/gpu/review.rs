@@ -20,9 +20,7 @@ const UNEXPLAINED: Mib = Mib::GIB;
 impl GuardedGpu {
     /// Looks at the GPU, and returns when to do so again. During an exchange it only releases.
     pub fn review(&mut self, reading: Option<GpuReading>, is_busy: bool) -> Duration {
-        if reading.is_some() {
-            self.last_review = Moment::now();
-        }
+        self.last_review = Moment::now();
         if !shared().is_on_card() {
             self.processes.expect_absence();
             return self.holding.lend();
