@@ -27,12 +27,15 @@ class Drain(Case):
         jobs = [self.start("gpurun", "--name", name, "-m", size, *CUDA_JOB, *steps) for name, size in sizes.items()]
         for job in jobs:
             job.expect("up")
+        notebook = self.start(*CUDA_JOB, "context", "say=up", "wait")
+        notebook.expect("up")
+        self.output("gpurun", "pick", "-m", "1G", "--pid", str(notebook.pid))
         settings.write_text('drain = "all"')
         keepers = self.rig.keepers()
-        self.assertEqual(len(keepers), 2)
+        self.assertEqual(len(keepers), 3)
 
-        def peaks():
-            return [claim["peak_mib"] or 0 for claim in self.status()["claims"]]
+        def claims(kind):
+            return [claim for claim in self.status()["claims"] if claim["kind"] == kind]
 
         def until_closed():
             rig.until("no keeper has a device open", lambda: not any(map(has_a_device_open, keepers)), 0.1)
@@ -41,8 +44,9 @@ class Drain(Case):
         for job in jobs:
             job.proceed()
             job.expect("grown")
-        rig.until("both peaks are seen", lambda: all(peak > 2048 for peak in peaks()), 0.5)
-        self.assertTrue(all(claim["memory_mib"] > 2048 for claim in self.status()["claims"]))
+        rig.until("both peaks are seen", lambda: all((it["peak_mib"] or 0) > 2048 for it in claims("job")), 0.5)
+        self.assertTrue(all(claim["memory_mib"] > 2048 for claim in claims("job")))
+        rig.until("the pick is seen to be idle", lambda: (claims("pick")[0]["idle_s"] or 0) > 12, 0.5)
         until_closed()
         for job in jobs:
             self.assert_finishes(job)
