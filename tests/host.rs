@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{ALICE, BOB, Host, Job, can_unshare, is_root, skip, until};
+use crate::support::{ALICE, BOB, Host, Job, can_unshare, has_strace, is_root, skip, until};
 
 /// Runs a command on one processor, the same for all.
 fn on_one(command: &str) -> String {
@@ -161,6 +161,23 @@ fn pages_that_workers_share_count_once_and_the_next_run_is_promised_the_peak_plu
     let _second = start();
     let claim = &host.status()["claims"][0];
     assert_eq!(json!([claim["ram_mib"], claim["cpus"]]), json!([(peak * 6).div_ceil(5), null]));
+}
+
+#[test]
+fn pages_count_once_also_if_the_parent_lets_go_of_them_while_they_are_examined() {
+    if !has_strace() {
+        return skip("strace, to hold the keeper up");
+    }
+    let host = Host::for_jobs(["24G"]);
+    let steps = "ram=100M workers=1 wait 'exec=exec gpusim job ram=20M wait'";
+    let slow = "strace -f --seccomp-bpf -o calls -P smaps_rollup -e trace=openat -e inject=openat:delay_enter=1s";
+    let job = host.start(&format!("{slow} gpurun -n 0 gpusim job {steps}"));
+    let calls = || std::fs::read_to_string(host.path("calls")).unwrap_or_default();
+    until("they are examined", || calls().contains("smaps_rollup"));
+    let _job = job.proceed();
+
+    until("the next program is measured", || reported(&host, 0)["ram_mib"].as_u64() >= Some(120));
+    assert!(reported(&host, 0)["overall"]["ram_mib"].as_u64() < Some(150), "{}", reported(&host, 0));
 }
 
 #[test]
