@@ -109,7 +109,6 @@ fn take_role(arguments: &[OsString]) -> Option<Result<()>> {
     match sys::role::take(sys::helper::TITLE, arguments) {
         Some(gpu::reader::TASK) => return Some(gpu::reader::serve_anew()),
         Some(mps::TASK) => return Some(mps::serve()),
-
         Some(task) => return task.strip_prefix(keeper::pausing::protocol::TASK).map(commands::pauser::serve),
         None => {}
     }

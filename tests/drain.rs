@@ -12,6 +12,11 @@ fn until_reset(host: &Host, gpu: usize) {
     until("the GPU can be reset", || host.run(&format!("gpusim reset {gpu}")).code == 0);
 }
 
+/// Each takes a tenth of a second, so together they would meet a driver that is opened once a second.
+fn until_no_reset_fails(host: &Host) {
+    until("no reset fails", || (0..15).all(|_| host.run("gpusim reset 0").code == 0));
+}
+
 #[test]
 fn running_jobs_finish_with_their_steps_and_launches_wait_with_the_notice() {
     let host = Host::with_gpus(["24G"; 2]).instant();
@@ -66,8 +71,7 @@ fn a_drained_machine_has_the_driver_closed_until_the_waiters_go_on_in_their_orde
     let holder = holder.until_says(DRAINING);
     job.finish().succeeds();
     until_reset(&host, 0);
-    // Each takes a tenth of a second, so together they would meet a reader that is started once a second.
-    until("no reset fails", || (0..15).all(|_| host.run("gpusim reset 0").code == 0));
+    until_no_reset_fails(&host);
     set(&host, "");
     let holder = holder.until_running();
     assert!(!host.path("second").exists());
@@ -99,9 +103,8 @@ fn jobs_on_other_gpus_make_way_for_the_reset_and_are_still_looked_after() {
     let notebook = host.stranger(1, "use=1G");
     host.run(&format!("gpurun pick --only 1 -m 1G --pid {}", notebook.pid())).succeeds();
     set(&host, "drain = 0");
-    // Each takes a tenth of a second.
-    let until_quiet = || until("no reset fails", || (0..15).all(|_| host.run("gpusim reset 0").code == 0));
-    until_quiet();
+
+    until_no_reset_fails(&host);
 
     let [plain, guessed] = [plain, guessed].map(|job| job.proceed().until_prints("grown"));
     capped.finish().fails(1, "out of memory");
@@ -109,7 +112,7 @@ fn jobs_on_other_gpus_make_way_for_the_reset_and_are_still_looked_after() {
     assert!(claim("guessed").unwrap()["memory_mib"].as_u64() > Some(3000));
     until("the peak has been seen", || claim("plain").unwrap()["peak_mib"].as_u64() > Some(3000));
     host.run("gpurun --pause guessed && gpurun --resume guessed").succeeds();
-    until_quiet();
+    until_no_reset_fails(&host);
 
     assert!(claim("left").is_some());
     host.run("echo >gate").succeeds();

@@ -15,7 +15,7 @@ use crate::sys::mutex::locked;
 use crate::units::Moment;
 
 pub const PERIOD: Duration = Duration::from_secs(10);
-/// It stays open for this long after it was needed, and the settings are read no more often.
+/// It stays open for this long after it was needed, or after the settings were last found to drain nothing.
 const LINGER: Duration = Duration::from_secs(2);
 
 static STATE: Mutex<State> = Mutex::new(State { open: None, stays_until: Moment(0) });

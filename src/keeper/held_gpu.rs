@@ -43,12 +43,15 @@ impl HeldGpu {
     }
 
     pub fn read(&self) -> GpuReading {
-        GpuReading::of(self.memory.unit, self.pids_are_ours, self.probe().own)
+        GpuReading::of(self.memory.unit, self.pids_are_ours, self.own())
+    }
+
+    fn own(&self) -> Mib {
+        self.memory.held() + self.context
     }
 
     fn probe(&self) -> Probe {
-        let own = self.memory.held() + self.context;
-        Probe { gpu: &self.memory.unit.uuid, follows: None, own, lists_processes: true }
+        Probe { gpu: &self.memory.unit.uuid, follows: None, own: self.own(), lists_processes: true }
     }
 
     pub fn claims(&self) -> Option<Vec<Claim>> {

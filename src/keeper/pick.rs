@@ -1,7 +1,6 @@
 //! The keeper of a pick: it vouches for the claim, and watches its GPUs' load.
 
 use std::path::Path;
-
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -10,13 +9,10 @@ use super::driver;
 use super::protocol::KeeperReply;
 use super::watch::load::{LoadWatch, without_load};
 use crate::debug::Logged;
-
 use crate::grant::Id;
 use crate::ledger::Ledger;
 use crate::ledger::format::ClaimRecord;
-
 use crate::sys::channel::Channel;
-
 use crate::units::Moment;
 
 /// How long the keeper may outlast a claim that was replaced or given back.

@@ -87,7 +87,7 @@ pub fn free_memory(gpu: &Uuid, signals: &Signals, until: Moment) -> Result<Answe
     ask(signals, until, &|| {}, || {
         set_variable(MASK, Some(&gpu.0));
         let driver = Driver::open().map_err(|failure| crate::error::Error::from(failure).message)?;
-        let unit = driver.units.iter().find(|unit| unit.uuid == *gpu).ok_or("the GPU is gone")?;
+        let unit = driver.unit(gpu).ok_or("the GPU is gone")?;
         let nvml_free = || unit.memory().map(|memory| memory.free).map_err(|fault| format!("the GPU {fault}"));
         let before = nvml_free()?;
         let cuda_free = Cuda::open().and_then(|cuda| cuda.create_context(0).and_then(|()| cuda.free_memory()));

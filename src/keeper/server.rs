@@ -11,7 +11,6 @@ use super::pick;
 use super::protocol::{FAREWELL, GuardOrder, HoldPurpose, KeeperReply, KeeperRequest, TITLE};
 use super::watch::{Parent, Watch};
 use crate::debug::Logged;
-
 use crate::gpu::reader::Successor;
 use crate::grant::{Id, Uuid};
 use crate::job::recorder::RecorderSocket;

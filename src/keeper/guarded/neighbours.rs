@@ -41,7 +41,6 @@ pub struct Neighbours {
     claim: Id,
     ledger: &'static Path,
     share: &'static Share,
-
     silence: Silence,
     stamp: Option<(i64, i64)>,
 }

@@ -9,12 +9,11 @@ use std::time::Duration;
 use super::load::{LoadWatch, without_load};
 use crate::debug::Logged;
 use crate::gpu::Process;
-use crate::units::Moment;
-
 use crate::grant::Uuid;
 use crate::keeper::driver;
 use crate::ledger::keeper_locks::KeeperLocks;
 use crate::sys::process::processor_time;
+use crate::units::Moment;
 
 /// The processes on each GPU.
 type Lists = Vec<Vec<Process>>;

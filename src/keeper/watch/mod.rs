@@ -20,12 +20,11 @@ use self::life::Life;
 pub use self::life::Parent;
 pub use self::scribe::{RECORD, record_for_another};
 pub use self::stop::cancel_steps;
+use super::driver;
 use super::job_processes::JobProcesses;
 use super::pausing::shared::shared;
 use super::protocol::{JobDescription, KeeperReply};
 use crate::gpu::Process;
-use crate::keeper::driver;
-
 use crate::grant::{Id, Uuid};
 use crate::job::recorder::RecorderSocket;
 use crate::ledger::keeper_locks::KeeperLocks;

@@ -14,7 +14,6 @@ use super::in_force::InForce;
 use super::neighbours::{Neighbours, Provider};
 use super::processes::{GuardedProcesses, Use};
 use super::unreached::{Sighting, Unreached};
-
 use crate::grant::Id;
 use crate::guard::wire::{Fitness, Question, Reply, Request};
 use crate::keeper::awaited_job::GpuReading;
@@ -120,7 +119,6 @@ impl GuardedGpu {
         let silence = Silence::default();
         let neighbours = Neighbours::new(order.claim, ledger, share, silence.clone());
         let provider = neighbours.provider();
-
         Self {
             claim: order.claim,
             share,
