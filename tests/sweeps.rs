@@ -103,6 +103,23 @@ fn after_a_reboot_the_lost_jobs_run_again_in_order() {
 }
 
 #[test]
+fn a_job_that_exits_0_at_a_shutdown_is_lost_and_nothing_starts_after_it() {
+    let host = host();
+    host.script("saves", "#!/bin/sh\ntrap 'echo saved >>ran; exit 0' TERM\n./gated a & wait\n");
+    host.detach("./saves");
+    host.until_started("a");
+    host.detach("./run 1");
+    host.detach("-n 0 --after saves --after run --name table ./run 3");
+    host.shut_down();
+    host.reboot();
+    assert_eq!((&*ran(&host), host.history_of(&["ended_by"])), ("saved", json!([["lost"], ["lost"], ["lost"]])));
+    host.open("a");
+    host.run("gpurun --rerun --lost").succeeds().says("queued 3 jobs again");
+    host.run("gpurun --follow saves run table").succeeds();
+    assert_eq!(ran(&host), "saved13");
+}
+
+#[test]
 fn a_job_that_cannot_be_restored_is_refused_with_its_command_and_the_others_run() {
     let host = host();
     host.run("bash -c 'gpurun -d --name x ./run 2 <(echo)'; gpurun -d --name x ./run 4; gpurun --follow x");

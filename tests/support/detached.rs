@@ -88,22 +88,32 @@ impl Host {
 
     /// Kills every process that runs on this host, as a loss of power would.
     pub fn kill_all(&self) {
+        // All stop before any dies, so that none records another's end.
+        while let pids @ [_, ..] = &self.processes()[..] {
+            for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+                pids.iter().for_each(|&pid| _ = kill(pid, signal));
+            }
+        }
+    }
+
+    /// Sends TERM to every process at one moment, and waits until all have ended, as systemd does before a reboot.
+    pub fn shut_down(&self) {
+        let pids = self.processes();
+        for signal in [Signal::SIGSTOP, Signal::SIGTERM, Signal::SIGCONT] {
+            pids.iter().for_each(|&pid| _ = kill(pid, signal));
+        }
+        until("all have ended", || self.processes().is_empty());
+    }
+
+    fn processes(&self) -> Vec<Pid> {
         let mark = format!("GPUSIM={}", self.path("machine").display());
         let is_ours = |pid: &i32| {
             let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
             environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
         };
-        let ours = || -> Vec<Pid> {
-            let entries = std::fs::read_dir("/proc").unwrap().flatten();
-            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            pids.filter(is_ours).map(Pid::from_raw).collect()
-        };
-        // All stop before any dies, so that none records another's end.
-        while let pids @ [_, ..] = &ours()[..] {
-            for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-                pids.iter().for_each(|&pid| _ = kill(pid, signal));
-            }
-        }
+        let entries = std::fs::read_dir("/proc").unwrap().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(is_ours).map(Pid::from_raw).collect()
     }
 }
 
