@@ -25,7 +25,8 @@ def _sweep(rig: Rig, name: str, options: Sequence[str], runs: Sequence[Sequence[
     """Seconds from queueing the first run to the end of the last."""
     start = time.monotonic()
     jobs = [rig.run("gpurun", "-q", "-d", "--name", name, *options, *run).strip() for run in runs]
-    rig.start("gpurun", "-q", "--follow", *jobs).finish()
+    # On a slow host, a sweep lasts longer than the rig waits for a silent job.
+    subprocess.run(["gpurun", "-q", "--follow", "-t", "15m", *jobs], env=rig.env, check=False)
     return time.monotonic() - start
 
 

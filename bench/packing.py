@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
+import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,8 +23,7 @@ Runner = Callable[[list[dict[str, str]]], str]
 
 def _steps(rig: Rig, label: str, runner: Runner, runs: int = RUNS) -> float:
     """Steps a second, in all."""
-    meeting, start = rig.path / label, time.monotonic()
-    meeting.mkdir()
+    meeting, start = Path(tempfile.mkdtemp(dir=rig.path)), time.monotonic()
     said = runner([{"MEETING": str(meeting), "NUMBER": str(number), "RUNS": str(runs)} for number in range(runs)])
     each = sorted(float(file.read_text()) for file in meeting.glob("*.steps"))
     if len(each) < runs:
@@ -49,8 +50,7 @@ def _queued(rig: Rig, *options: str) -> Runner:
 
 def _by_hand(rig: Rig) -> Runner:
     def run(each: list[dict[str, str]]) -> str:
-        folder = Path(each[0]["MEETING"]).with_name("by-hand")
-        folder.mkdir()
+        folder = Path(tempfile.mkdtemp(dir=rig.path))
         mps = {"CUDA_MPS_PIPE_DIRECTORY": str(folder), "CUDA_MPS_LOG_DIRECTORY": str(folder)}
         rig.run("sh", "-c", f"{CONTROL} -d </dev/null >{folder}/start.log 2>&1", **mps)
         until("the daemon listens", (folder / "control").exists, 0.01, 5)
@@ -74,8 +74,11 @@ def mps(rig: Rig, _gpu: Gpu) -> None:
         return
     rig.env["CUDA_MPS_PIPE_DIRECTORY"] = str(rig.path / "no-daemon")
     _steps(rig, "1 run, for -m auto to learn from", _queued(rig), runs=1)
-    shared = _steps(rig, f"{RUNS} runs with -m auto --mps", _queued(rig, "--mps"))
     in_turns = _steps(rig, f"{RUNS} runs with -m auto", _queued(rig))
+    ours = f"{RUNS} runs with -m auto --mps", _queued(rig, "--mps")
+    bare = f"{RUNS} runs without gpurun, under a daemon of their own", _by_hand(rig)
+    # The processors bound these, and a virtual machine's change their speed. So neither always goes first.
+    speeds = [_steps(rig, label, runner) for label, runner in (ours, bare, bare, ours)]
+    shared, by_hand = statistics.mean(speeds[0::3]), statistics.mean(speeds[1:3])
     show("with --mps they do", f"{shared / in_turns:.2f} times as much")
-    by_hand = _steps(rig, f"{RUNS} runs without gpurun, under a daemon of their own", _by_hand(rig))
-    show("against that, --mps does", f"{shared / by_hand - 1:+.1%}")
+    show("against a daemon of their own, --mps does", f"{shared / by_hand - 1:+.1%}")
