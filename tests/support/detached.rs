@@ -89,31 +89,22 @@ impl Host {
     /// Kills every process that runs on this host, as a loss of power would.
     pub fn kill_all(&self) {
         // All stop before any dies, so that none records another's end.
-        while let pids @ [_, ..] = &self.processes()[..] {
-            for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-                pids.iter().for_each(|&pid| _ = kill(pid, signal));
-            }
+        while let pids @ [_, ..] = &self.processes(|_| true)[..] {
+            signal_in_rounds(pids, &[Signal::SIGSTOP, Signal::SIGKILL]);
         }
     }
 
     /// Sends TERM to every process at one moment, and waits until all have ended, as systemd does before a reboot.
     pub fn shut_down(&self) {
-        let pids = self.processes();
-        for signal in [Signal::SIGSTOP, Signal::SIGTERM, Signal::SIGCONT] {
-            pids.iter().for_each(|&pid| _ = kill(pid, signal));
-        }
-        until("all have ended", || self.processes().is_empty());
+        signal_in_rounds(&self.processes(|_| true), &[Signal::SIGSTOP, Signal::SIGTERM, Signal::SIGCONT]);
+        until("all have ended", || self.processes(|_| true).is_empty());
     }
+}
 
-    fn processes(&self) -> Vec<Pid> {
-        let mark = format!("GPUSIM={}", self.path("machine").display());
-        let is_ours = |pid: &i32| {
-            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
-        };
-        let entries = std::fs::read_dir("/proc").unwrap().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter(is_ours).map(Pid::from_raw).collect()
+/// All get one signal before any gets the next.
+fn signal_in_rounds(pids: &[u32], signals: &[Signal]) {
+    for &signal in signals {
+        pids.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid as i32), signal));
     }
 }
 

@@ -202,21 +202,18 @@ impl Host {
         until(&format!("{count} wait"), || self.waiter_files().len() == count);
     }
 
+    /// The PIDs of this host's living processes that are wanted.
+    pub fn processes(&self, is_wanted: impl Fn(u32) -> bool) -> Vec<u32> {
+        let machine = self.path("machine");
+        let entries = std::fs::read_dir("/proc").unwrap().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(|&pid| is_wanted(pid) && read_of_process(pid, "environ").contains(machine.to_str().unwrap()))
+            .collect()
+    }
+
     /// The PIDs of this host's living helpers of that name.
     pub fn helpers(&self, name: &str) -> Vec<u32> {
-        let machine = self.path("machine");
-        let is_ours = |pid: &u32| {
-            let read = |file: &str| {
-                String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
-            };
-            read("comm").trim() == name && read("environ").contains(machine.to_str().unwrap())
-        };
-        std::fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .filter(is_ours)
-            .collect()
+        self.processes(|pid| read_of_process(pid, "comm").trim() == name)
     }
 
     #[track_caller]
@@ -239,4 +236,9 @@ impl Host {
             self.command("sh").args(["-c", r#"printf %s "$1" >"$0" && chmod 755 "$0""#, name, content]).status();
         assert!(write.unwrap().success());
     }
+}
+
+/// Empty once the process has gone.
+fn read_of_process(pid: u32, file: &str) -> String {
+    String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
 }
