@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from measure import Crowd, Gate, cpu_percent, detached_starts, mean_gap, queue_each, scaled, show
+from measure import Crowd, Gate, cpu_percent, detached_starts, in_mirrored_turns, mean_gap, queue_each, scaled, show
 from rig import CUDA_JOB, JOBS, PYTHON, Gpu, Rig
 
 RUN = [PYTHON, str(JOBS / "sweep_run.py")]
@@ -103,8 +103,7 @@ def sweep(rig: Rig, _gpu: Gpu) -> None:
     show("12 runs with -m auto and an empty history", f"{first:.1f} s, {plain / first:.2f} times as fast")
     # No `-m` can do better than one with which all twelve run at once.
     size = f"{max(job['peak_mib'] for job in rig.history('auto')) * 11 // 10}M"
-    seconds = [_seeds(rig, name, "-m", name) for name in ("auto", size, size, "auto")]
-    again, by_hand = statistics.mean(seconds[0::3]), statistics.mean(seconds[1:3])
+    again, by_hand = in_mirrored_turns(lambda: _seeds(rig, "auto", "-m", "auto"), lambda: _seeds(rig, size, "-m", size))
     show(f"12 runs with -m {size}", f"{by_hand:.1f} s")
     show("the same 12 again with -m auto", f"{again:.1f} s, {again / by_hand - 1:+.1%}")
 

@@ -35,6 +35,12 @@ def spread(seconds: Sequence[float]) -> str:
     return f"median {statistics.median(ordered):8.2f} ms   95% {tail:8.2f} ms   n={len(ordered)}"
 
 
+def in_mirrored_turns(first: Callable[[], float], second: Callable[[], float]) -> tuple[float, float]:
+    """The mean of two turns of each. A virtual machine changes its speed, so neither always goes first."""
+    figures = [measure() for measure in (first, second, second, first)]
+    return statistics.mean(figures[0::3]), statistics.mean(figures[1:3])
+
+
 def duration(rig: Rig, command: Sequence[str]) -> float:
     start = time.monotonic()
     subprocess.run(command, env=rig.env, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

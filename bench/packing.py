@@ -5,13 +5,12 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from measure import show
+from measure import in_mirrored_turns, show
 from rig import JOBS, PYTHON, Gpu, Rig, until
 
 RUN = [PYTHON, str(JOBS / "packed_run.py")]
@@ -75,10 +74,9 @@ def mps(rig: Rig, _gpu: Gpu) -> None:
     rig.env["CUDA_MPS_PIPE_DIRECTORY"] = str(rig.path / "no-daemon")
     _steps(rig, "1 run, for -m auto to learn from", _queued(rig), runs=1)
     in_turns = _steps(rig, f"{RUNS} runs with -m auto", _queued(rig))
-    ours = f"{RUNS} runs with -m auto --mps", _queued(rig, "--mps")
-    bare = f"{RUNS} runs without gpurun, under a daemon of their own", _by_hand(rig)
-    # The processors bound these, and a virtual machine's change their speed. So neither always goes first.
-    speeds = [_steps(rig, label, runner) for label, runner in (ours, bare, bare, ours)]
-    shared, by_hand = statistics.mean(speeds[0::3]), statistics.mean(speeds[1:3])
+    shared, by_hand = in_mirrored_turns(
+        lambda: _steps(rig, f"{RUNS} runs with -m auto --mps", _queued(rig, "--mps")),
+        lambda: _steps(rig, f"{RUNS} runs without gpurun, under a daemon of their own", _by_hand(rig)),
+    )
     show("with --mps they do", f"{shared / in_turns:.2f} times as much")
     show("against a daemon of their own, --mps does", f"{shared / by_hand - 1:+.1%}")
