@@ -26,7 +26,7 @@ def _sweep(rig: Rig, name: str, options: Sequence[str], runs: Sequence[Sequence[
     start = time.monotonic()
     jobs = [rig.run("gpurun", "-q", "-d", "--name", name, *options, *run).strip() for run in runs]
     # On a slow host, a sweep lasts longer than the rig waits for a silent job.
-    subprocess.run(["gpurun", "-q", "--follow", "-t", "15m", *jobs], env=rig.env, check=False)
+    subprocess.run(["gpurun", "-q", "--follow", *jobs], env=rig.env, check=False, timeout=900)
     return time.monotonic() - start
 
 
