@@ -204,11 +204,11 @@ impl Host {
 
     /// The PIDs of this host's living processes that are wanted.
     pub fn processes(&self, is_wanted: impl Fn(u32) -> bool) -> Vec<u32> {
-        let machine = self.path("machine");
+        let mark = format!("GPUSIM={}", self.path("machine").display());
+        let is_ours = |pid: u32| read_of_process(pid, "environ").split('\0').any(|variable| variable == mark);
         let entries = std::fs::read_dir("/proc").unwrap().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter(|&pid| is_wanted(pid) && read_of_process(pid, "environ").contains(machine.to_str().unwrap()))
-            .collect()
+        pids.filter(|&pid| is_wanted(pid) && is_ours(pid)).collect()
     }
 
     /// The PIDs of this host's living helpers of that name.
